@@ -1,0 +1,1 @@
+"""What one worker does, as plain functions and values. Nothing here imports Dask."""

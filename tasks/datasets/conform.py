@@ -1,0 +1,41 @@
+"""Check a stored tensor against the model's input, and give raw bytes their meaning."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from calispan.tasks.tensors import InputSpec
+
+
+class MismatchError(Exception):
+    """What a tensor is and what was wanted. The caller knows the file and the sample."""
+
+    def __init__(self, found: str, wanted: str, remedy: str) -> None:
+        self.found, self.wanted, self.remedy = found, wanted, remedy
+
+
+def check_typed(tensor: NDArray[Any], spec: InputSpec) -> NDArray[Any]:
+    if tensor.dtype != spec.dtype:
+        remedy = f"Store it as {spec.dtype.name}, preprocessed as the model needs."
+        raise MismatchError(f"type {tensor.dtype.name}", spec.dtype.name, remedy)
+    if tensor.shape != spec.shape and not spec.accepts(tensor.shape):
+        remedy = "Store it in that shape."
+        raise MismatchError(f"shape {tensor.shape}", spec.shape_text, remedy)
+    return tensor
+
+
+def decode_raw(stored: NDArray[Any], spec: InputSpec) -> NDArray[Any]:
+    if stored.dtype != np.uint8:
+        remedy = "Store bytes, or remove the rawData attribute from typed data."
+        raise MismatchError(f"type {stored.dtype.name}", "raw data as uint8", remedy)
+    shape = list(spec.unit_shape)
+    # A dynamic batch axis stays at 1: twice the bytes is more often float64 than two samples.
+    free = [i for i, length in enumerate(spec.shape) if length is None and (i or len(shape) == 1)]
+    if len(free) == 1 and spec.nbytes and stored.size % spec.nbytes == 0:
+        shape[free[0]] = stored.size // spec.nbytes
+    elif stored.size != spec.nbytes:
+        wanted = f"{'a multiple of ' if len(free) == 1 else ''}{spec.nbytes} bytes for {spec}"
+        remedy = "Use typed data for several dynamic axes." if free[1:] else "Write it again."
+        raise MismatchError(f"{stored.size} bytes", wanted, remedy)
+    return stored.reshape(-1).view(spec.dtype).reshape(shape)

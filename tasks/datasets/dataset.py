@@ -1,0 +1,154 @@
+"""Dataset: where the samples are, and how to load them as a model needs them."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from calispan.tasks.datasets.conform import MismatchError, check_typed, decode_raw
+from calispan.tasks.datasets.source import Sample, Source
+from calispan.tasks.errors import CalispanError, plural
+from calispan.tasks.pack import pack
+from calispan.tasks.runtimes.model import Model
+from calispan.tasks.tensors import InputSpec
+
+# A batch of this size stays in the cache, and keeps memory independent of the chunk size.
+_BATCH_BYTES = 1024 * 1024
+
+
+class Batch(NamedTuple):
+    """Consecutive samples of one shape: a packed block per input, and each sample's file."""
+
+    blocks: list[NDArray[Any]]
+    files: list[str]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Dataset:
+    """Calibration samples. It holds no open file and no data, so it pickles cheaply."""
+
+    source: Source
+    samples: Sequence[int]
+    model_inputs: tuple[InputSpec, ...] | None = None
+    model_label: str = ""
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+    @property
+    def num_inputs(self) -> int:
+        return len(self.source.inputs)
+
+    @property
+    def raw(self) -> bool:
+        """Whether samples are stored as bare bytes, which need a model to be read as tensors."""
+        return self.source.raw
+
+    @property
+    def inputs(self) -> tuple[InputSpec, ...]:
+        """The model's inputs or, without a model, those of the first sample."""
+        return self.model_inputs or self.source.inputs
+
+    def read(self, sample: int, input: int = 0, *, raw: bool = False) -> NDArray[Any]:
+        """One tensor, by its sample's original index. With `raw`, its bytes as uint8."""
+        self.check_index("sample", sample, self.source.count)
+        self.check_index("input", input, self.num_inputs)
+        if raw:
+            (stored,) = self.source.read([sample])
+            return np.frombuffer(stored.tensors[input].tobytes(), np.uint8)
+        (loaded,) = self.chunk([sample]).load()
+        return loaded.tensors[input]
+
+    def __repr__(self) -> str:
+        kind = "raw sample" if self.raw else "sample"
+        inputs = ", ".join(map(str, self.inputs))
+        return f"<Dataset {self.source.label}: {plural(len(self), kind)} of {inputs}>"
+
+    def for_model(self, model: Model) -> "Dataset":
+        model.check_calibratable()
+        if self.num_inputs != len(model.inputs):
+            raise CalispanError(
+                f"{self.source.label}: each sample has {plural(self.num_inputs, 'input')}, but "
+                f"{model.label} expects {len(model.inputs)}. Give one tensor per model input."
+            )
+        return replace(self, model_inputs=model.inputs, model_label=model.label)
+
+    def chunk(self, samples: Sequence[int]) -> "Dataset":
+        """The part that one task needs."""
+        return replace(self, samples=samples)
+
+    @property
+    def sample_bytes(self) -> int:
+        return sum(spec.nbytes for spec in self.source.inputs)
+
+    def fingerprint(self) -> dict[str, str]:
+        """What decides the samples' values, part by part."""
+        selection = hashlib.sha256(np.asarray(self.samples, np.int64).data).hexdigest()
+        return {"data": self.source.fingerprint(), "choice of samples": selection}
+
+    def check_typed(self) -> None:
+        if self.raw and self.model_inputs is None:
+            raise CalispanError(
+                f"{self.source.label}: holds raw bytes, whose type and shape only the model "
+                "knows. Give it with --model (model= in Python)."
+            )
+
+    def load(self) -> Iterator[Sample]:
+        """Yield every sample, typed and checked."""
+        self.check_typed()
+        for index, sample in zip(self.samples, self.source.read(self.samples), strict=True):
+            yield self._conform(index, sample)
+
+    def batches(self) -> Iterator[Batch]:
+        """Yield every sample, packed with its neighbours of the same shapes."""
+        waiting: list[Sample] = []
+        shapes: list[tuple[int, ...]] = []
+        room = 0
+        for sample in self.load():
+            if waiting and shapes != [tensor.shape for tensor in sample.tensors]:
+                yield _pack_batch(waiting)
+                waiting = []
+            if not waiting:
+                shapes = [tensor.shape for tensor in sample.tensors]
+                room = _BATCH_BYTES // (1 + sum(tensor.nbytes for tensor in sample.tensors))
+            waiting.append(sample)
+            if len(waiting) >= room:
+                yield _pack_batch(waiting)
+                waiting = []
+        if waiting:
+            yield _pack_batch(waiting)
+
+    def check_index(self, noun: str, index: int, count: int) -> None:
+        if not 0 <= index < count:
+            raise CalispanError(
+                f"{self.source.label}: has no {noun} {index}. Choose from 0 to {count - 1}."
+            )
+
+    def _conform(self, index: int, sample: Sample) -> Sample:
+        tensors = []
+        for position, (tensor, spec) in enumerate(zip(sample.tensors, self.inputs, strict=True)):
+            try:
+                if self.model_inputs:
+                    tensor = (decode_raw if self.raw else check_typed)(tensor, spec)
+                elif tensor.dtype != spec.dtype:
+                    raise MismatchError(f"type {tensor.dtype}", spec.dtype.name, "Use one type.")
+            except MismatchError as error:
+                file = f" ({sample.file})" if sample.file else ""
+                judge = f"{self.model_label} expects" if self.model_inputs else "sample 0 has"
+                raise CalispanError(
+                    f"{self.source.label}: sample {index}{file}, input {position} has "
+                    f"{error.found}, but {judge} {error.wanted}. {error.remedy}"
+                ) from None
+            tensors.append(tensor)
+        return Sample(tensors, sample.file)
+
+
+def _pack_batch(samples: list[Sample]) -> Batch:
+    files = [sample.file for sample in samples]
+    if len(samples) == 1:
+        return Batch([tensor[np.newaxis] for tensor in samples[0].tensors], files)  # No copy.
+    inputs = zip(*(sample.tensors for sample in samples), strict=True)
+    return Batch([pack(tensors) for tensors in inputs], files)

@@ -1,0 +1,153 @@
+"""ONE's calibration HDF5: a dataset at /value/<sample>/<input>, typed or raw."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import h5py
+import numpy as np
+from h5py import h5d, h5g, h5s, h5t
+from numpy.typing import NDArray
+
+from calispan.tasks.datasets.source import Sample, fingerprint_files
+from calispan.tasks.errors import CalispanError, listing, plural, printable
+from calispan.tasks.hdf5 import read_hdf5, write_hdf5
+from calispan.tasks.tensors import InputSpec
+
+# From this size on, it pays to read a tensor's bytes outside h5py's process-wide lock.
+_DIRECT_READ_BYTES = 64 * 1024
+
+
+@dataclass(frozen=True)
+class OneHdf5Source:
+    label: str
+    path: Path
+    group: str
+    count: int
+    inputs: tuple[InputSpec, ...]
+    raw: bool
+    described: bool
+
+    def read(self, samples: Sequence[int]) -> Iterator[Sample]:
+        with read_hdf5(self.path, self.label) as file, self.path.open("rb", buffering=0) as stream:
+            group = file[self.group].id
+            readers = [_TensorReader(file, stream) for _ in self.inputs]
+            for sample in samples:
+                yield self._read_sample(group, sample, readers)
+
+    def paths(self) -> Iterator[Path]:
+        yield self.path
+
+    def fingerprint(self) -> str:
+        return fingerprint_files(self.paths(), self.group)
+
+    def _read_sample(self, group: Any, sample: int, readers: list["_TensorReader"]) -> Sample:
+        try:
+            record = h5g.open(group, b"%d" % sample)
+            if record.get_num_objs() != len(readers):
+                raise CalispanError(
+                    f"{self.label}: sample {sample} has {plural(len(record), 'input')}, but "
+                    f"sample 0 has {len(readers)}. Every sample needs the same inputs."
+                )
+            tensors = [
+                reader.read(h5d.open(record, b"%d" % position))
+                for position, reader in enumerate(readers)
+            ]
+        except (KeyError, ValueError, TypeError, OSError) as error:
+            raise CalispanError(
+                f"{self.label}: cannot read sample {sample} ({error}). Expected numeric datasets "
+                f"at {self.group}/{sample}/<input>, with inputs numbered from 0."
+            ) from error
+        description = h5py.Group(record).attrs.get("desc", "") if self.described else ""
+        return Sample(tensors, description if isinstance(description, str) else "")
+
+
+class _TensorReader:
+    """Reads one input of many samples through h5py's low-level API, which is 3 times faster."""
+
+    def __init__(self, file: h5py.File, stream: BinaryIO) -> None:
+        self._file_number = file.id.fileno if file.userblock_size == 0 else None
+        self._stream = stream
+        self._stored_type: Any = None
+
+    def read(self, dataset: Any) -> NDArray[Any]:
+        stored_type = dataset.get_type()
+        if self._stored_type is None or stored_type != self._stored_type:
+            if dataset.dtype.kind not in "biufc":
+                raise TypeError(f"it holds {dataset.dtype}")
+            self._stored_type = stored_type
+            self._dtype = np.dtype(dataset.dtype.name)
+            self._memory_type = h5t.py_create(self._dtype)
+            self._same_bytes = stored_type == self._memory_type
+        tensor = np.empty(dataset.shape, self._dtype)
+        if tensor.size and not self._read_directly(dataset, tensor):
+            dataset.read(h5s.ALL, h5s.ALL, tensor, self._memory_type)
+        return tensor
+
+    def _read_directly(self, dataset: Any, tensor: NDArray[Any]) -> bool:
+        if tensor.nbytes < _DIRECT_READ_BYTES or not self._same_bytes:
+            return False
+        offset = dataset.get_offset()  # None unless it is stored in one uncompressed piece.
+        if offset is None or dataset.fileno != self._file_number:
+            return False
+        self._stream.seek(offset)
+        return bool(self._stream.readinto(tensor) == tensor.nbytes)  # type: ignore[attr-defined]
+
+
+def open_one_hdf5(path: Path, group_name: str) -> OneHdf5Source:
+    with read_hdf5(path) as file:
+        group = file.get(group_name)
+        if not isinstance(group, h5py.Group):
+            raise CalispanError(
+                f"{path}: has no group '{group_name}'. Its top level holds: "
+                f"{listing(file) or 'nothing'}. Choose one with --group."
+            )
+        count = _count_samples(path, group)
+        first = group["0"]
+        inputs = tuple(_stored_input(path, first, position) for position in range(len(first) or 1))
+        raw, described = "rawData" in group.attrs, "desc" in first.attrs
+        return OneHdf5Source(str(path), path.absolute(), group.name, count, inputs, raw, described)
+
+
+def _count_samples(path: Path, group: h5py.Group) -> int:
+    count = len(group)
+    if count == 0:
+        raise CalispanError(f"{path}: {group.name} holds no samples.")
+    if "run_0" in group:
+        raise CalispanError(f"{path}: holds recorded runs, not samples. Give the dataset instead.")
+    if "0" not in group or str(count - 1) not in group:
+        strays = sorted(set(group) - {str(sample) for sample in range(count)})
+        raise CalispanError(
+            f"{path}: the samples in {group.name} must be named 0 to {count - 1}, but it also "
+            f"holds {listing(strays)}. Close the gaps, and move anything else out of the group."
+        )
+    if not isinstance(group.get("0"), h5py.Group):
+        raise CalispanError(
+            f"{path}: {group.name}/0 is not a group, as in an nnkit tensor export. "
+            f"Calibration data has a dataset at {group.name}/<sample>/<input>."
+        )
+    return count
+
+
+def _stored_input(path: Path, record: h5py.Group, position: int) -> InputSpec:
+    dataset = record.get(str(position))
+    if not isinstance(dataset, h5py.Dataset) or dataset.shape is None:
+        raise CalispanError(
+            f"{path}: sample 0 has no dataset named {position}. Inputs must be numbered from 0, "
+            f"but {record.name} holds: {listing(record) or 'nothing'}."
+        )
+    return InputSpec("", dataset.dtype.newbyteorder("="), dataset.shape)
+
+
+def write(samples: Iterable[Sample], path: Path, raw: bool = False) -> None:
+    with write_hdf5(path) as file:
+        group = file.create_group("value")
+        if raw:
+            group.attrs["rawData"] = "1"
+        for number, sample in enumerate(samples):
+            record = group.create_group(str(number))
+            if sample.file:
+                record.attrs["desc"] = printable(sample.file)
+            for position, tensor in enumerate(sample.tensors):
+                record.create_dataset(str(position), data=tensor)

@@ -1,0 +1,62 @@
+"""The errors and warnings that users see."""
+
+import logging
+import os
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+log = logging.getLogger("calispan")
+
+
+class CalispanError(Exception):
+    """Bad input or a failed job. The message names the file, the cause and the remedy."""
+
+
+class ResourceError(CalispanError):
+    """A disk, a network or a worker failed, so the same job may succeed on another try."""
+
+
+class CalispanWarning(UserWarning):
+    """Something in the model or the data that makes a result less than it seems."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, CalispanWarning, stacklevel=3)
+
+
+@contextmanager
+def file_errors(path: object, action: str = "read") -> Iterator[None]:
+    """Turn the operating system's errors into ones that name the user's file."""
+    try:
+        yield
+    except OSError as error:
+        reason = os.strerror(error.errno) if error.errno else str(error)
+        remedy = (
+            "Check the path and its permissions."
+            if action == "read"
+            else "Check the folder's permissions and free space."
+        )
+        raise ResourceError(f"{path}: cannot {action} it: {reason}. {remedy}") from error
+
+
+def at_least(minimum: int, **options: int | None) -> None:
+    for name, value in options.items():
+        if value is not None and value < minimum:
+            raise CalispanError(f"{name} must be at least {minimum}, not {value}.")
+
+
+def listing(items: Iterable[object], most: int = 5) -> str:
+    """Name the first few items and count the rest."""
+    names = [str(item) for item in items]
+    rest = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + rest
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, so that a name cannot steer the terminal."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)

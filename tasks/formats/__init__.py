@@ -1,0 +1,39 @@
+"""Result formats, one module each, with the reader beside the writer."""
+
+from os import PathLike
+from pathlib import Path
+from typing import Protocol
+
+from calispan.tasks import hdf5
+from calispan.tasks.errors import CalispanError
+from calispan.tasks.formats import minmax_hdf5, ommd
+from calispan.tasks.matching import name_tensors
+from calispan.tasks.runs import Runs
+from calispan.tasks.runtimes import ModelLike, load_model
+
+
+class RunsFormat(Protocol):
+    def read(self, path: Path) -> Runs: ...
+
+    def write(self, runs: Runs, path: Path) -> None: ...
+
+    def append(self, runs: Runs, existing: Path, path: Path) -> None:
+        """Write the runs of `existing` and then `runs` to `path`."""
+
+
+def format_of(path: Path) -> RunsFormat:
+    suffix = path.suffix.lower()
+    if suffix in (".bin", ".ommd"):
+        return ommd
+    if suffix in hdf5.SUFFIXES:
+        return minmax_hdf5
+    raise CalispanError(
+        f"{path}: the suffix picks the result format. Use .bin or .ommd for OMMD, "
+        "or .h5 or .hdf5 for ONE's HDF5."
+    )
+
+
+def read_runs(path: str | PathLike[str], model: ModelLike | None = None) -> Runs:
+    """Read a result file of any format. A model adds the names that ONE's formats lack."""
+    runs = format_of(Path(path)).read(Path(path))
+    return runs if model is None else name_tensors(runs, str(path), load_model(model))

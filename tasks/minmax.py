@@ -1,0 +1,53 @@
+"""ONE's min/max rule: NaN and -FLT_MAX are ignored, and infinities count."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+FLT_MAX = np.finfo(np.float32).max
+
+
+class Extremes(NamedTuple):
+    """What one tensor held in one run. With no value left, min and max are NaN."""
+
+    min: float
+    max: float
+    nonfinite: int
+    masked: int
+
+
+def exact_extremes(values: NDArray[Any]) -> Extremes:
+    values = as_float32(values).reshape(-1)
+    nonfinite = values.size - np.count_nonzero(np.isfinite(values))
+    is_masked = values == -FLT_MAX
+    masked = np.count_nonzero(is_masked)
+    if masked:
+        values = np.where(is_masked, np.float32(np.nan), values)
+    if nonfinite:
+        # Dropped, not left to fmin: that honours signalling NaNs on some processors.
+        values = values[~np.isnan(values)]
+    if not values.size:
+        return Extremes(np.nan, np.nan, int(nonfinite), int(masked))
+    return Extremes(np.fmin.reduce(values), np.fmax.reduce(values), int(nonfinite), int(masked))
+
+
+def quick_extremes(block: NDArray[Any]) -> NDArray[np.float32]:
+    """Plain minima and maxima of each sample in a packed block, as two rows.
+
+    They obey ONE's rule only where `trusted` says so.
+    """
+    rows = as_float32(block).reshape(len(block), block[0].size)
+    return np.stack([rows.min(axis=1, initial=np.inf), rows.max(axis=1, initial=-np.inf)])
+
+
+def trusted(reductions: NDArray[np.float32]) -> NDArray[np.bool_]:
+    """Which columns of plain reductions met no NaN, infinity, -FLT_MAX or empty tensor."""
+    return np.asarray(np.abs(reductions).max(axis=0) < FLT_MAX)
+
+
+def as_float32(values: NDArray[Any]) -> NDArray[np.float32]:
+    if values.dtype == np.float32:
+        return values
+    with np.errstate(over="ignore"):  # A float64 that is too large counts as an infinity.
+        return values.astype(np.float32)

@@ -1,0 +1,75 @@
+"""Get one sample's exact extremes from a model, as cheaply as that sample allows."""
+
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from calispan.tasks.minmax import FLT_MAX, Extremes, exact_extremes, trusted
+from calispan.tasks.runtimes import open_session, read_content
+from calispan.tasks.runtimes.model import Model, Session
+
+# After this many rebuilds, the exact session exposes every tensor and is never built again.
+_MAX_REBUILDS = 3
+
+_worker = threading.local()
+
+
+class Observer:
+    """Runs a fast session, and an exact one for the samples that trip the guard.
+
+    Both reduce in the graph, so a clean sample's result is the same from either. The exact one
+    also lets NumPy read the tensors that have tripped so far. It stays in use until a sample is
+    clean, so a model whose mask trips on every sample is not run twice.
+    """
+
+    def __init__(self, model: Model, content: bytes, expose_all: bool = False) -> None:
+        self.model, self.expose_all = model, expose_all
+        self._content = content
+        self._columns = range(len(model.tensors))
+        self._exposed = set(self._columns if expose_all else ())
+        self._fast = self._exact = self._current = open_session(model, content, self._exposed)
+        self._rebuilds = 0
+
+    def observe(
+        self, inputs: Sequence[NDArray[Any]]
+    ) -> tuple[NDArray[np.float32], dict[int, Extremes]]:
+        """Every column's plain minimum and maximum, and corrections for those that tripped."""
+        while True:
+            session = self._current
+            session.run(inputs)
+            reductions = session.reductions()
+            if np.abs(reductions).max() < FLT_MAX:
+                self._current = self._fast
+                return reductions, {}
+            tripped = np.flatnonzero(~trusted(reductions)).tolist()
+            self._current = self._exposing(tripped)
+            if self._current is session:
+                return reductions, {c: exact_extremes(session.tensor(c)) for c in tripped}
+
+    def tensor(self, column: int) -> NDArray[Any]:
+        """With `expose_all`, a tensor of the last sample. Drop it before the next one."""
+        return self._exact.tensor(column)
+
+    def _exposing(self, columns: list[int]) -> Session:
+        if not self._exposed.issuperset(columns):
+            self._rebuilds += 1
+            last_time = self._rebuilds > _MAX_REBUILDS
+            exposed = self._exposed.union(self._columns if last_time else columns)
+            self._exact = open_session(self.model, self._content, exposed)
+            self._exposed = exposed
+        return self._exact
+
+
+def worker_observer(model: Model, content: bytes | None, expose_all: bool = False) -> Observer:
+    """This thread's observer, built on first use. Without `content`, the model's file is read."""
+    observer: Observer | None = getattr(_worker, "observer", None)
+    if not observer or (observer.model.digest, observer.expose_all) != (model.digest, expose_all):
+        observer = _worker.observer = Observer(model, content or read_content(model), expose_all)
+    return observer
+
+
+def release_observer() -> None:
+    _worker.observer = None

@@ -1,0 +1,81 @@
+"""The task that records one chunk: load, pack, run the model, reduce."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+
+from calispan.tasks.datasets.dataset import Batch, Dataset
+from calispan.tasks.errors import CalispanError
+from calispan.tasks.minmax import Extremes, exact_extremes, quick_extremes, trusted
+from calispan.tasks.observer import Observer, worker_observer
+from calispan.tasks.runs import EXTREMES, TABLES, Runs, blank_runs
+from calispan.tasks.runtimes.model import Model
+from calispan.tasks.stopping import check_not_stopped
+from calispan.tasks.tensors import input_tensor
+
+
+def unrecorded(dataset: Dataset, model: Model | None) -> Runs:
+    """The blank table that recording this dataset fills."""
+    label = dataset.source.label
+    if model:
+        return blank_runs(model.tensors, dataset.samples, label, model.digest)
+    tensors = [input_tensor(i, s) for i, s in enumerate(dataset.inputs) if s.dtype.kind == "f"]
+    return blank_runs(tensors, dataset.samples, label)
+
+
+def record_chunk(chunk: Dataset, model: Model | None, content: bytes | None = None) -> Runs:
+    runs = unrecorded(chunk, model)
+    observer = worker_observer(model, content) if model else None
+    start = 0
+    for batch in chunk.batches():
+        check_not_stopped()
+        runs.arrays["file"][start : start + len(batch.files)] = batch.files
+        if observer:
+            _record_model(runs, start, batch, chunk, observer)
+        else:
+            _record_data(runs, start, batch)
+        start += len(batch.files)
+    for name in EXTREMES:
+        # Turns -0.0 into 0.0: which of the two a reduction returns depends on its order.
+        np.add(runs.arrays[name], 0, out=runs.arrays[name])
+    return runs
+
+
+def _record_model(runs: Runs, start: int, batch: Batch, chunk: Dataset, observer: Observer) -> None:
+    minima, maxima = runs.minima, runs.maxima
+    for offset in range(len(batch.files)):
+        check_not_stopped()
+        row = start + offset
+        with running(observer.model, chunk, chunk.samples[row]):
+            plain, corrections = observer.observe([block[offset, ...] for block in batch.blocks])
+        minima[row], maxima[row] = plain[0], plain[1]
+        for column, extremes in corrections.items():
+            _correct(runs, row, column, extremes)
+
+
+def _record_data(runs: Runs, start: int, batch: Batch) -> None:
+    rows = slice(start, start + len(batch.files))
+    for column, tensor in enumerate(runs.tensors):
+        block = batch.blocks[tensor.key.position]
+        plain = quick_extremes(block)
+        runs.minima[rows, column], runs.maxima[rows, column] = plain
+        for offset in np.flatnonzero(~trusted(plain)).tolist():
+            _correct(runs, start + offset, column, exact_extremes(block[offset, ...]))
+
+
+def _correct(runs: Runs, row: int, column: int, extremes: Extremes) -> None:
+    for name, value in zip(TABLES, extremes, strict=True):
+        runs.arrays[name][row, column] = value
+
+
+@contextmanager
+def running(model: Model, dataset: Dataset, sample: int) -> Iterator[None]:
+    """Name the sample when the runtime fails on it."""
+    try:
+        yield
+    except (RuntimeError, ValueError) as error:
+        raise CalispanError(
+            f"{dataset.source.label}: {model.label} failed on sample {sample}: "
+            f"{' '.join(str(error).split())} Check that sample's shapes and values."
+        ) from error

@@ -1,0 +1,121 @@
+"""Runs: the table of per-sample extremes that every result format encodes."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from calispan.tasks.errors import plural
+from calispan.tasks.tensors import Tensor
+
+# One cell per run and tensor. A count of -1 means that the format did not keep it.
+EXTREMES = ("min", "max")
+COUNTS = ("nonfinite", "masked")
+TABLES = EXTREMES + COUNTS
+# One value per run.
+ORIGINS = ("sample", "dataset", "file", "model_digest")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Runs:
+    """A (min, max) for each run and tensor, in dataset order. A run is one sample."""
+
+    tensors: tuple[Tensor, ...]
+    arrays: Mapping[str, NDArray[Any]]
+
+    @property
+    def minima(self) -> NDArray[np.float32]:
+        """Runs by tensors; NaN where the tensor was not observed."""
+        return self.arrays["min"]
+
+    @property
+    def maxima(self) -> NDArray[np.float32]:
+        """Runs by tensors; NaN where the tensor was not observed."""
+        return self.arrays["max"]
+
+    @property
+    def observed(self) -> NDArray[np.bool_]:
+        """Runs by tensors; false where the tensor held no value that counts."""
+        return ~np.isnan(self.minima)
+
+    @property
+    def nonfinite(self) -> NDArray[np.int32]:
+        """How many NaNs and infinities each tensor held in each run, or -1 if unknown."""
+        return self.arrays["nonfinite"]
+
+    @property
+    def samples(self) -> NDArray[np.int64]:
+        """Each run's index in its dataset or, for ONE's formats, in its result file."""
+        return self.arrays["sample"]
+
+    @property
+    def model_digest(self) -> str:
+        """The SHA-256 of the recorded model, or "" if unknown."""
+        return str(next(filter(None, self.arrays["model_digest"]), ""))
+
+    @property
+    def named(self) -> bool:
+        """Whether `tensors` is a model's whole list, not just the keys that a file held."""
+        return bool(self.tensors and self.tensors[0].op_type)
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+    def __repr__(self) -> str:
+        return f"<Runs: {plural(len(self), 'run')} of {plural(len(self.tensors), 'tensor')}>"
+
+
+def blank_runs(
+    tensors: Sequence[Tensor],
+    samples: Sequence[int] | NDArray[np.int64],
+    dataset: str = "",
+    model_digest: str = "",
+) -> Runs:
+    """Runs with nothing observed yet, for their maker to fill in."""
+    shape = (len(samples), len(tensors))
+    arrays: dict[str, NDArray[Any]] = {"sample": np.array(samples, np.int64)}
+    arrays |= {name: np.full(shape, np.nan, np.float32) for name in EXTREMES}
+    arrays |= {name: np.zeros(shape, np.int32) for name in COUNTS}
+    for name, text in {"dataset": dataset, "file": "", "model_digest": model_digest}.items():
+        arrays[name] = np.empty(len(samples), object)
+        arrays[name].fill(text)  # One shared string; np.full would copy it for every run.
+    return Runs(tuple(tensors), arrays)
+
+
+def bare_runs(tensors: Sequence[Tensor], count: int, path: str, model_digest: str = "") -> Runs:
+    """Blank runs for ONE's formats, which keep neither counts nor origins."""
+    runs = blank_runs(tensors, np.arange(count), path, model_digest)
+    unknown = np.broadcast_to(np.int32(-1), runs.minima.shape)
+    return replace(runs, arrays={**runs.arrays, **dict.fromkeys(COUNTS, unknown)})
+
+
+def put_rows(target: Runs, start: int, part: Runs) -> None:
+    for name, values in part.arrays.items():
+        # Counts are nearly always zero, and pages that are never written take no memory.
+        if name not in COUNTS or values.any():
+            target.arrays[name][start : start + len(part)] = values
+
+
+def concatenate(parts: Sequence[Runs]) -> Runs:
+    """Join runs that have the same tensors."""
+    if len(parts) == 1:
+        return parts[0]
+    whole = blank_runs(parts[0].tensors, np.concatenate([part.samples for part in parts]))
+    start = 0
+    for part in parts:
+        put_rows(whole, start, part)
+        start += len(part)
+    return whole
+
+
+def envelope(runs: Runs) -> Runs:
+    """One column per operator, spanning all of its outputs, as ONE's formats hold it."""
+    entries = [tensor.key.entry for tensor in runs.tensors]
+    firsts = [i for i, entry in enumerate(entries) if i == 0 or entry != entries[i - 1]]
+    arrays = dict(runs.arrays)
+    if len(firsts) < len(entries):
+        for name, combine in zip(TABLES, (np.fmin, np.fmax, np.maximum, np.maximum), strict=True):
+            arrays[name] = combine.reduceat(arrays[name], firsts, axis=1)
+    return Runs(tuple(Tensor(entries[i]) for i in firsts), arrays)

@@ -1,0 +1,47 @@
+"""Ways to run a model, one package each, behind one Model value."""
+
+import hashlib
+from collections.abc import Collection
+from os import PathLike
+from pathlib import Path
+
+from calispan.tasks.errors import CalispanError, file_errors
+from calispan.tasks.runtimes.model import Model, Session
+
+ModelLike = Model | str | PathLike[str]
+MODEL_SUFFIXES = (".tflite", ".circle")
+
+
+def load_model(model: ModelLike) -> Model:
+    """Describe a .tflite or .circle file."""
+    if isinstance(model, Model):
+        return model
+    from calispan.tasks.runtimes.litert.describe import describe
+
+    path = Path(model)
+    with file_errors(path):
+        return describe(path, path.read_bytes())
+
+
+def read_content(model: Model) -> bytes:
+    """The bytes of the very file that `model` describes."""
+    with file_errors(model.label):
+        content = model.path.read_bytes()
+    if hashlib.sha256(content).hexdigest() != model.digest:
+        raise CalispanError(f"{model.label}: changed after it was loaded. Start the job again.")
+    return content
+
+
+def open_session(
+    model: Model, content: bytes, exposed: Collection[int] = (), reduce: bool = True
+) -> Session:
+    """A session that keeps the `exposed` columns whole, and may reduce all in the graph."""
+    from calispan.tasks.runtimes.litert.session import LiteRtSession
+
+    try:
+        return LiteRtSession(model, content, exposed, reduce)
+    except (RuntimeError, ValueError) as error:
+        raise CalispanError(
+            f"{model.label}: the runtime cannot load it: {' '.join(str(error).split())} "
+            "Export the model again with built-in operators only."
+        ) from error

@@ -1,0 +1,1 @@
+"""Run .tflite and .circle models on LiteRT, with XNNPACK."""

@@ -1,0 +1,60 @@
+"""Model: what calibration needs to know about a model file. Session: a way to run it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from calispan.tasks.errors import CalispanError, plural
+from calispan.tasks.tensors import InputSpec, Tensor
+
+
+@dataclass(frozen=True, repr=False)
+class Model:
+    """A model file's inputs and observable tensors. It holds no weights."""
+
+    label: str
+    path: Path
+    format: str
+    digest: str
+    inputs: tuple[InputSpec, ...]
+    tensors: tuple[Tensor, ...]
+    outputs: tuple[str, ...]
+    operators: int
+    skipped: int
+    """How many inputs and operator outputs are not floats, and so are not observed."""
+    copied_outputs: int = 0
+    """How many outputs repeat an input or another output."""
+    refusal: str = ""
+    """Why it cannot be calibrated, if it cannot."""
+    caveat: str = ""
+    """What a calibration leaves out, if anything."""
+
+    def check_calibratable(self) -> None:
+        if self.refusal:
+            raise CalispanError(f"{self.label}: {self.refusal}")
+
+    def __repr__(self) -> str:
+        return (
+            f"<Model {self.label}: {self.format}, {plural(self.operators, 'operator')}, "
+            f"{plural(len(self.tensors), 'float tensor')}>"
+        )
+
+
+class Session(Protocol):
+    """One thread's runnable copy of a model. A column is an index into `Model.tensors`."""
+
+    def run(self, inputs: Sequence[NDArray[Any]]) -> None:
+        """Run one sample. Raises RuntimeError with the runtime's own words if that fails."""
+
+    def reductions(self) -> NDArray[np.float32]:
+        """Each column's minimum, maximum and sum in the last run, as three rows."""
+
+    def tensor(self, column: int) -> NDArray[Any]:
+        """An exposed column's values. Drop the array before the next run."""
+
+    def outputs(self) -> list[NDArray[Any]]:
+        """The model's own outputs."""

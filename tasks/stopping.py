@@ -1,0 +1,16 @@
+"""Let a scheduler stop its worker threads between samples, since threads cannot be killed."""
+
+import threading
+
+_worker = threading.local()
+
+
+def stop_when(event: threading.Event) -> None:
+    """Call this in a worker thread as it starts."""
+    _worker.stop = event
+
+
+def check_not_stopped() -> None:
+    event = getattr(_worker, "stop", None)
+    if event is not None and event.is_set():
+        raise KeyboardInterrupt
