@@ -1,0 +1,1 @@
+"""Plans, Dask graphs, schedulers, publishing and the command line."""

@@ -1,0 +1,20 @@
+"""The command line. It parses, calls the public API and prints."""
+
+import click
+
+from calispan.pipeline.cli import data_commands, run_commands
+from calispan.pipeline.cli.console import run_program
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(package_name="calispan")
+def cli() -> None:
+    """Calibrate neural networks for int8: record each tensor's range over sample data."""
+
+
+for command in (*run_commands.COMMANDS, *data_commands.COMMANDS):
+    cli.add_command(command)
+
+
+def main() -> None:
+    run_program(cli, "calispan")

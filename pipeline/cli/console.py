@@ -1,0 +1,63 @@
+"""How the programs talk: notes, warnings and errors on stderr, results on stdout."""
+
+import logging
+import signal
+import sys
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import click
+
+from calispan.tasks.errors import CalispanError, CalispanWarning, log, printable
+
+_INTERRUPTED = 130
+
+
+def run_program(command: click.Command, name: str, usage_exit: int = 2) -> None:
+    handler = _Notes()
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)  # As batch systems send.
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("always", CalispanWarning)
+            warnings.showwarning = lambda message, *_, **__: _say(f"warning: {message}")
+            command.main(prog_name=name, standalone_mode=False)
+    except click.ClickException as error:
+        error.show()
+        sys.exit(usage_exit)
+    except CalispanError as error:
+        _fail(f"error: {error}", error, 1)
+    except MemoryError as error:
+        _fail("error: out of memory. Use fewer --workers, or fewer samples per job.", error, 1)
+    except click.Abort as error:
+        _fail("Interrupted.", error.__cause__, _INTERRUPTED)
+    finally:
+        log.removeHandler(handler)
+        signal.signal(signal.SIGTERM, previous)
+
+
+def _fail(message: str, error: BaseException | None, status: int) -> None:
+    for line in (message, *getattr(error, "__notes__", ())):
+        _say(line)
+    sys.exit(status)
+
+
+class _Notes(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        _say(record.getMessage())
+
+
+def _say(line: str) -> None:
+    click.echo(printable(line), err=True)
+
+
+def print_line(line: str) -> None:
+    click.echo(printable(line))
+
+
+def print_table(rows: Sequence[Mapping[str, Any]]) -> None:
+    from calispan.tasks.text_table import text_table
+
+    click.echo(text_table(rows))

@@ -1,0 +1,78 @@
+"""Commands that make and move runs: record, merge, inspect and demo."""
+
+from __future__ import annotations
+
+import json
+import time
+from pathlib import Path
+from typing import Any
+
+import click
+
+import calispan
+from calispan.pipeline.cli import options
+from calispan.pipeline.cli.console import print_line, print_table
+from calispan.tasks.errors import plural
+
+
+@click.command()
+@options.reads_data()
+@options.result_options
+@options.parallel_options
+def record(
+    dataset: calispan.Dataset, model: calispan.Model | None, outputs: list[str], **others: Any
+) -> None:
+    """Record each tensor's min and max for every sample.
+
+    Without --model, the dataset's own tensors are recorded.
+    """
+    start = time.perf_counter()
+    runs = calispan.record(dataset, model, outputs, progress=True, **others)
+    print_line(
+        f"Recorded {plural(len(runs), 'sample')} of {plural(len(runs.tensors), 'tensor')} "
+        f"in {time.perf_counter() - start:.1f} s to {', '.join(outputs)}."
+    )
+
+
+@click.command()
+@click.argument("runs", nargs=-1, required=True)
+@options.result_options
+def merge(runs: list[str], outputs: list[str], **others: Any) -> None:
+    """Join result files in order, or convert one."""
+    merged = calispan.merge(runs, outputs, **others)
+    print_line(
+        f"Wrote {plural(len(merged), 'run')} of {plural(len(merged.tensors), 'tensor')} "
+        f"to {', '.join(outputs)}."
+    )
+
+
+@click.command()
+@click.argument("file")
+@options.model_option()
+@options.group_option
+@options.json_option
+def inspect(file: str, model: str | None, group: str, as_json: bool) -> None:
+    """Describe a dataset, model or result file."""
+    summary = calispan.inspect(file, model, group=group)
+    if as_json:
+        click.echo(json.dumps(summary, indent=2))
+        return
+    for key, value in summary.items():
+        if key in ("inputs", "tensors"):
+            click.echo(f"\n{key}:")
+            print_table(value)
+        elif value is not None:
+            print_line(f"{key.replace('_', ' ')}: {value}")
+
+
+@click.command()
+@click.argument("folder", metavar="[DIR]", default="calispan-demo")
+def demo(folder: str) -> None:
+    """Calibrate a small bundled model, and leave the files in DIR."""
+    runs = calispan.demo(folder, progress=True)
+    path = Path(folder)
+    print_table(calispan.inspect(path / "minmax.bin", path / "fashion.tflite")["tensors"])
+    print_line(f"\nCalibrated on {len(runs)} Fashion-MNIST images. The files are in {folder}.")
+
+
+COMMANDS = (record, merge, inspect, demo)

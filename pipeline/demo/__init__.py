@@ -1,0 +1,45 @@
+"""A whole calibration of a small clothes classifier that ships with the package."""
+
+from functools import partial
+from importlib.resources import files
+from pathlib import Path
+
+import numpy as np
+
+from calispan.pipeline.outputs import PathArg, checked_output
+from calispan.pipeline.publish import publish_one
+from calispan.pipeline.recording import record
+from calispan.tasks.datasets import one_hdf5
+from calispan.tasks.datasets.source import Sample
+from calispan.tasks.errors import CalispanError, file_errors
+from calispan.tasks.runs import Runs
+
+_MODEL, _DATASET = "fashion.tflite", "calib.h5"
+_RESULTS = ("minmax.bin", "minmax.h5")
+
+
+def demo(folder: PathArg = "calispan-demo", *, progress: bool = False) -> Runs:
+    """Write a model and 400 Fashion-MNIST images to `folder`, and calibrate there."""
+    folder = Path(folder)
+    model = (files(__name__) / _MODEL).read_bytes()
+    with (files(__name__) / "fashion_samples.npz").open("rb") as file:
+        images = np.load(file)["images"]
+    _claim(folder, model)
+    publish_one(checked_output(folder / _MODEL, True, []), lambda path: path.write_bytes(model))
+    samples = [Sample([image[None, :, :, None] / np.float32(255)]) for image in images]
+    publish_one(checked_output(folder / _DATASET, True, []), partial(one_hdf5.write, samples))
+    results = [folder / name for name in _RESULTS]
+    return record(folder / _DATASET, folder / _MODEL, results, overwrite=True, progress=progress)
+
+
+def _claim(folder: Path, model: bytes) -> None:
+    """The demo replaces its own files, which it knows by the model beside them, and no others."""
+    with file_errors(folder, "write"):
+        folder.mkdir(parents=True, exist_ok=True)
+        if (folder / _MODEL).is_file() and (folder / _MODEL).read_bytes() == model:
+            return
+    for name in (_MODEL, _DATASET, *_RESULTS):
+        if (folder / name).exists():
+            raise CalispanError(
+                f"{folder / name}: exists, and is not the demo's. Use a new folder."
+            )

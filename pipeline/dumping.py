@@ -1,0 +1,38 @@
+"""Export every observed tensor of one sample."""
+
+from functools import partial
+
+from calispan.pipeline.outputs import PathArg, checked_output, job_inputs, require_suffix
+from calispan.pipeline.publish import publish_one
+from calispan.tasks import hdf5
+from calispan.tasks.datasets import DataLike, open_dataset
+from calispan.tasks.formats import nnkit
+from calispan.tasks.formats.nnkit import NamedTensor
+from calispan.tasks.observer import Observer
+from calispan.tasks.record import running
+from calispan.tasks.runtimes import ModelLike, load_model, read_content
+
+
+def dump(
+    data: DataLike,
+    model: ModelLike,
+    output: PathArg | None = None,
+    *,
+    sample: int = 0,
+    overwrite: bool = False,
+) -> list[NamedTensor]:
+    """One sample's float inputs and operator outputs, by name, and in nnkit's HDF5 layout."""
+    model = load_model(model)
+    dataset = open_dataset(data, model)
+    target = None
+    if output is not None:
+        require_suffix(output, hdf5.SUFFIXES, "a tensor export is an HDF5 file")
+        target = checked_output(output, overwrite, job_inputs(dataset, model))
+    inputs = [dataset.read(sample, position) for position in range(dataset.num_inputs)]
+    observer = Observer(model, read_content(model), expose_all=True)
+    with running(model, dataset, sample):
+        observer.observe(inputs)
+    tensors = [(t.label, observer.tensor(i).copy()) for i, t in enumerate(model.tensors)]
+    if target:
+        publish_one(target, partial(nnkit.write, tensors))
+    return tensors

@@ -1,0 +1,104 @@
+"""Describe any dataset, model or result file as plain data."""
+
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+
+from calispan.pipeline.outputs import PathArg
+from calispan.tasks import hdf5
+from calispan.tasks.datasets import open_dataset
+from calispan.tasks.datasets.dataset import Dataset
+from calispan.tasks.errors import file_errors
+from calispan.tasks.formats import nnkit, read_runs
+from calispan.tasks.runs import Runs
+from calispan.tasks.runtimes import MODEL_SUFFIXES, ModelLike, load_model
+from calispan.tasks.runtimes.model import Model
+from calispan.tasks.tensors import InputSpec, Tensor
+
+Summary = dict[str, Any]
+
+
+def inspect(path: PathArg, model: ModelLike | None = None, *, group: str = "value") -> Summary:
+    """What a file holds, ready for JSON. Its "kind" says which other keys there are."""
+    path = Path(path)
+    with file_errors(path):
+        path.stat()
+    return {"path": str(path), **_summarise(path, model, group)}
+
+
+def _summarise(path: Path, model: ModelLike | None, group: str) -> Summary:
+    suffix = path.suffix.lower()
+    if suffix in MODEL_SUFFIXES:
+        return _model(load_model(path))
+    if suffix in (".bin", ".ommd"):
+        return _runs(read_runs(path, model))
+    if suffix == ".zarr":
+        return _array(path)
+    if suffix in hdf5.SUFFIXES and group == "value":
+        with hdf5.read_hdf5(path) as file:
+            is_runs = isinstance(file.get("value/run_0"), h5py.Group)
+            is_dump = nnkit.is_dump(file) and not isinstance(file.get("value/0"), h5py.Group)
+        if is_runs:
+            return _runs(read_runs(path, model))
+        if is_dump:
+            tensors = [_input(InputSpec(n, t.dtype, t.shape)) for n, t in nnkit.read_dump(path)]
+            return {"kind": "tensor export", "tensors": tensors}
+    return _dataset(open_dataset(path, model, group=group))
+
+
+def _dataset(dataset: Dataset) -> Summary:
+    if dataset.model_inputs:
+        dataset.read(dataset.samples[0])  # Says so if the model does not fit.
+    inputs = [_input(spec) for spec in dataset.inputs]
+    return {"kind": "dataset", "samples": len(dataset), "raw": dataset.raw, "inputs": inputs}
+
+
+def _array(path: Path) -> Summary:
+    import zarr
+
+    array = zarr.open_array(path, mode="r")
+    return {"kind": "array", "dtype": array.dtype.name, "shape": list(array.shape)}
+
+
+def _model(model: Model) -> Summary:
+    return {
+        "kind": "model",
+        "format": model.format,
+        "digest": model.digest,
+        "operators": model.operators,
+        "non_float_tensors": model.skipped,
+        "refusal": model.refusal or None,
+        "caveat": model.caveat or None,
+        "inputs": [_input(spec) for spec in model.inputs],
+        "tensors": [_tensor(tensor) for tensor in model.tensors],
+    }
+
+
+def _runs(runs: Runs) -> Summary:
+    lowest = np.fmin.reduce(runs.minima, initial=np.nan)
+    highest = np.fmax.reduce(runs.maxima, initial=np.nan)
+    tensors = [
+        {**_tensor(tensor), "min": _number(low), "max": _number(high), "observed": int(count)}
+        for tensor, low, high, count in zip(
+            runs.tensors, lowest, highest, runs.observed.sum(axis=0), strict=True
+        )
+    ]
+    digest = runs.model_digest or None
+    return {"kind": "runs", "runs": len(runs), "model_digest": digest, "tensors": tensors}
+
+
+def _input(spec: InputSpec) -> Summary:
+    return {"name": spec.name, "dtype": spec.dtype.name, "shape": list(spec.shape)}
+
+
+def _tensor(tensor: Tensor) -> Summary:
+    return {"key": str(tensor.key), "op_type": tensor.op_type, "name": tensor.name}
+
+
+def _number(value: float) -> float | str | None:
+    """JSON has neither NaN nor infinity."""
+    if np.isfinite(value):
+        return float(value)
+    return None if np.isnan(value) else str(value)

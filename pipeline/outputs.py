@@ -1,0 +1,89 @@
+"""An output path, and whether it may be written."""
+
+import os
+import tempfile
+from collections.abc import Iterable
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+
+from calispan.tasks.datasets.dataset import Dataset
+from calispan.tasks.errors import CalispanError, file_errors
+from calispan.tasks.runtimes.model import Model
+
+PathArg = str | PathLike[str]
+_ZARR_MARKERS = ("zarr.json", ".zgroup", ".zarray")
+
+
+@dataclass(frozen=True)
+class Output:
+    path: Path
+    overwrite: bool = False
+    append: bool = False
+    appendable: bool = False
+
+    @property
+    def target(self) -> Path:
+        """What gets replaced. A symbolic link is kept, and written through."""
+        return Path(os.path.realpath(self.path))
+
+    @property
+    def is_store(self) -> bool:
+        return self.path.suffix.lower() == ".zarr"
+
+    def beside(self, purpose: str) -> Path:
+        return self.target.with_name(f".{self.target.name}.{purpose}")
+
+    def check(self, inputs: Iterable[Path] = ()) -> None:
+        """Refuse now what would otherwise fail, or do harm, after the work is done."""
+        with file_errors(self.path, "write"):
+            if not self.target.parent.is_dir():
+                raise CalispanError(f"{self.path}: its folder does not exist. Create it first.")
+            self._check_inputs(inputs)
+            self.check_replaceable()
+            tempfile.TemporaryFile(dir=self.target.parent).close()
+
+    def check_replaceable(self) -> None:
+        target = self.target
+        if not target.exists():
+            return
+        if target.is_dir():
+            is_zarr = any((target / marker).exists() for marker in _ZARR_MARKERS)
+            if not self.is_store or not (is_zarr or not any(target.iterdir())):
+                raise CalispanError(f"{self.path}: is a folder of other files. Use another name.")
+        elif self.is_store or not target.is_file():
+            raise CalispanError(f"{self.path}: is another kind of file. Use another name.")
+        if not (self.overwrite or self.append):
+            append = "--append to add to it or " if self.appendable else ""
+            raise CalispanError(f"{self.path}: exists. Use {append}--overwrite to replace it.")
+
+    def _check_inputs(self, inputs: Iterable[Path]) -> None:
+        target = self.target
+        exists = target.exists()
+        if not exists and not any(folder.suffix.lower() == ".zarr" for folder in target.parents):
+            return
+        for path in inputs:
+            real = path.resolve()
+            nested = target in real.parents or (real in target.parents and real.suffix == ".zarr")
+            if nested or (exists and real.exists() and target.samefile(real)):
+                raise CalispanError(
+                    f"{self.path}: would overwrite this job's own input. Use another name."
+                )
+
+
+def checked_output(path: PathArg, overwrite: bool, inputs: Iterable[Path]) -> Output:
+    output = Output(Path(path), overwrite)
+    output.check(inputs)
+    return output
+
+
+def job_inputs(dataset: Dataset | None, model: Model | None) -> Iterable[Path]:
+    if model:
+        yield model.path
+    if dataset:
+        yield from dataset.source.paths()
+
+
+def require_suffix(path: PathArg, suffixes: tuple[str, ...], what: str) -> None:
+    if Path(path).suffix.lower() not in suffixes:
+        raise CalispanError(f"{path}: {what}, so its name must end in {' or '.join(suffixes)}.")

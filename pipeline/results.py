@@ -1,0 +1,72 @@
+"""Check and write result files, and merge them."""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from os import PathLike
+from pathlib import Path
+
+from calispan.pipeline.outputs import Output, PathArg
+from calispan.pipeline.publish import publish
+from calispan.tasks.errors import CalispanError
+from calispan.tasks.formats import format_of, read_runs
+from calispan.tasks.matching import check_same_model, merge_runs
+from calispan.tasks.runs import Runs
+
+Paths = PathArg | Iterable[PathArg]
+RunsLike = Runs | PathArg
+
+
+def merge(
+    runs: RunsLike | Iterable[RunsLike],
+    outputs: Paths = (),
+    *,
+    append: bool = False,
+    overwrite: bool = False,
+) -> Runs:
+    """Join runs of one model in the order given, and write them to each output."""
+    sources = [runs] if isinstance(runs, Runs | str | PathLike) else list(runs)
+    if not sources:
+        raise CalispanError("There is nothing to merge. Give at least one result.")
+    targets = result_outputs(outputs, append, overwrite)
+    for output in targets:
+        output.check()
+    parts = [source if isinstance(source, Runs) else read_runs(source) for source in sources]
+    labels = [
+        f"result {position}" if isinstance(source, Runs) else str(source)
+        for position, source in enumerate(sources)
+    ]
+    merged = merge_runs(parts, labels)
+    publish(targets, partial(write_result, merged))
+    return merged
+
+
+def result_outputs(paths: Paths, append: bool, overwrite: bool) -> list[Output]:
+    if append and overwrite:
+        raise CalispanError("--append and --overwrite contradict each other. Give one.")
+    outputs: dict[Path, Output] = {}
+    for path in [paths] if isinstance(paths, str | PathLike) else paths:
+        output = Output(Path(path), overwrite, append, appendable=True)
+        format_of(output.path)
+        if outputs.setdefault(output.target, output) is not output:
+            raise CalispanError(f"{path}: is given as an output twice. Give it once.")
+    return list(outputs.values())
+
+
+def check_appendable(outputs: Sequence[Output], first_run: Callable[[], Runs]) -> None:
+    """Find out before the work whether its runs can join those that the outputs hold."""
+    for output in outputs:
+        if output.append and output.target.exists():
+            _check_joinable(output, first_run())
+
+
+def write_result(runs: Runs, output: Output, path: Path) -> None:
+    result_format = format_of(output.path)
+    if output.append and output.target.exists():
+        _check_joinable(output, runs)
+        result_format.append(runs, output.target, path)
+    else:
+        result_format.write(runs, path)
+
+
+def _check_joinable(output: Output, runs: Runs) -> None:
+    check_same_model(read_runs(output.path), str(output.path), runs, "this job")
