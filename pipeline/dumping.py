@@ -6,6 +6,7 @@ from calispan.pipeline.outputs import PathArg, checked_output, job_inputs, requi
 from calispan.pipeline.publish import publish_one
 from calispan.tasks import hdf5
 from calispan.tasks.datasets import DataLike, open_dataset
+from calispan.tasks.errors import CalispanError
 from calispan.tasks.formats import nnkit
 from calispan.tasks.formats.nnkit import NamedTensor
 from calispan.tasks.observer import Observer
@@ -28,10 +29,13 @@ def dump(
     if output is not None:
         require_suffix(output, hdf5.SUFFIXES, "a tensor export is an HDF5 file")
         target = checked_output(output, overwrite, job_inputs(dataset, model))
-    inputs = [dataset.read(sample, position) for position in range(dataset.num_inputs)]
+    if sample not in dataset.samples:
+        dataset.check_index("sample", sample, dataset.source.count)
+        raise CalispanError(f"Sample {sample} is left out by --limit or --exclude. Choose another.")
+    (loaded,) = dataset.chunk([sample]).load()
     observer = Observer(model, read_content(model), expose_all=True)
     with running(model, dataset, sample):
-        observer.observe(inputs)
+        observer.observe(loaded.tensors)
     tensors = [(t.label, observer.tensor(i).copy()) for i, t in enumerate(model.tensors)]
     if target:
         publish_one(target, partial(nnkit.write, tensors))

@@ -11,7 +11,7 @@ from calispan.tasks import hdf5
 from calispan.tasks.datasets import open_dataset
 from calispan.tasks.datasets.dataset import Dataset
 from calispan.tasks.errors import file_errors
-from calispan.tasks.formats import nnkit, read_runs
+from calispan.tasks.formats import nnkit, read_runs, zarr_store
 from calispan.tasks.runs import Runs
 from calispan.tasks.runtimes import MODEL_SUFFIXES, ModelLike, load_model
 from calispan.tasks.runtimes.model import Model
@@ -20,8 +20,12 @@ from calispan.tasks.tensors import InputSpec, Tensor
 Summary = dict[str, Any]
 
 
-def inspect(path: PathArg, model: ModelLike | None = None, *, group: str = "value") -> Summary:
+def inspect(
+    path: PathArg | Dataset, model: ModelLike | None = None, *, group: str = "value"
+) -> Summary:
     """What a file holds, ready for JSON. Its "kind" says which other keys there are."""
+    if isinstance(path, Dataset):
+        return {"path": path.source.label, **_dataset(path)}
     path = Path(path)
     with file_errors(path):
         path.stat()
@@ -34,8 +38,11 @@ def _summarise(path: Path, model: ModelLike | None, group: str) -> Summary:
         return _model(load_model(path))
     if suffix in (".bin", ".ommd"):
         return _runs(read_runs(path, model))
-    if suffix == ".zarr":
-        return _array(path)
+    if zarr_store.is_run_store(path):
+        finished = not zarr_store.is_unfinished(path)
+        if not zarr_store.holds_runs(path):
+            return {"kind": "runs", "finished": False, "runs": 0, "tensors": []}
+        return {"finished": finished, **_runs(read_runs(path, model))}
     if suffix in hdf5.SUFFIXES and group == "value":
         with hdf5.read_hdf5(path) as file:
             is_runs = isinstance(file.get("value/run_0"), h5py.Group)
@@ -52,14 +59,13 @@ def _dataset(dataset: Dataset) -> Summary:
     if dataset.model_inputs:
         dataset.read(dataset.samples[0])  # Says so if the model does not fit.
     inputs = [_input(spec) for spec in dataset.inputs]
-    return {"kind": "dataset", "samples": len(dataset), "raw": dataset.raw, "inputs": inputs}
-
-
-def _array(path: Path) -> Summary:
-    import zarr
-
-    array = zarr.open_array(path, mode="r")
-    return {"kind": "array", "dtype": array.dtype.name, "shape": list(array.shape)}
+    return {
+        "kind": "dataset",
+        "samples": len(dataset),
+        "raw": dataset.raw,
+        "preprocessing": dataset.preprocessing or None,
+        "inputs": inputs,
+    }
 
 
 def _model(model: Model) -> Summary:

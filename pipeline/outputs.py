@@ -9,10 +9,11 @@ from pathlib import Path
 
 from calispan.tasks.datasets.dataset import Dataset
 from calispan.tasks.errors import CalispanError, file_errors
+from calispan.tasks.formats import zarr_store
 from calispan.tasks.runtimes.model import Model
+from calispan.tasks.zarr_io import is_zarr
 
 PathArg = str | PathLike[str]
-_ZARR_MARKERS = ("zarr.json", ".zgroup", ".zarray")
 
 
 @dataclass(frozen=True)
@@ -36,26 +37,48 @@ class Output:
 
     def check(self, inputs: Iterable[Path] = ()) -> None:
         """Refuse now what would otherwise fail, or do harm, after the work is done."""
+        self.check_place(inputs)
+        self.check_finished()
+        self.check_replaceable()
+
+    def check_place(self, inputs: Iterable[Path]) -> None:
         with file_errors(self.path, "write"):
             if not self.target.parent.is_dir():
                 raise CalispanError(f"{self.path}: its folder does not exist. Create it first.")
             self._check_inputs(inputs)
-            self.check_replaceable()
+            self._check_kind()
             tempfile.TemporaryFile(dir=self.target.parent).close()
 
-    def check_replaceable(self) -> None:
+    def check_finished(self) -> None:
+        if not self.overwrite and zarr_store.is_unfinished(self.target):
+            raise CalispanError(
+                f"{self.path}: holds another job's unfinished work. Finish that job, "
+                "or use --overwrite to replace the store."
+            )
+
+    @property
+    def occupied(self) -> bool:
+        """Whether replacing it would lose something that was published."""
         target = self.target
-        if not target.exists():
-            return
-        if target.is_dir():
-            is_zarr = any((target / marker).exists() for marker in _ZARR_MARKERS)
-            if not self.is_store or not (is_zarr or not any(target.iterdir())):
-                raise CalispanError(f"{self.path}: is a folder of other files. Use another name.")
-        elif self.is_store or not target.is_file():
-            raise CalispanError(f"{self.path}: is another kind of file. Use another name.")
-        if not (self.overwrite or self.append):
+        if not target.is_dir():
+            return target.exists()
+        if zarr_store.is_run_store(target):
+            return zarr_store.holds_runs(target)
+        return any(target.iterdir())
+
+    def check_replaceable(self) -> None:
+        self._check_kind()
+        if not (self.overwrite or self.append) and self.occupied:
             append = "--append to add to it or " if self.appendable else ""
             raise CalispanError(f"{self.path}: exists. Use {append}--overwrite to replace it.")
+
+    def _check_kind(self) -> None:
+        target = self.target
+        if target.is_dir():
+            if not self.is_store or (not is_zarr(target) and any(target.iterdir())):
+                raise CalispanError(f"{self.path}: is a folder of other files. Use another name.")
+        elif target.exists() and (self.is_store or not target.is_file()):
+            raise CalispanError(f"{self.path}: is another kind of file. Use another name.")
 
     def _check_inputs(self, inputs: Iterable[Path]) -> None:
         target = self.target

@@ -9,18 +9,16 @@ from dask.task_spec import Task, TaskRef
 from dask.tokenize import tokenize
 from dask.typing import Key
 
+from calispan.pipeline.chunks import chunk_arguments, default_chunk_size, split
+from calispan.pipeline.local import count_workers, run_locally
 from calispan.pipeline.outputs import PathArg, checked_output, job_inputs, require_suffix
-from calispan.pipeline.planning import default_chunk_size, split
 from calispan.pipeline.progress import show_progress
 from calispan.pipeline.publish import publish_one
-from calispan.pipeline.schedulers import count_workers, run_locally
 from calispan.tasks.datasets import DataLike, open_dataset
 from calispan.tasks.errors import at_least
 from calispan.tasks.pack import pack_axis
 from calispan.tasks.pack_chunk import pack_chunk, store_block
 from calispan.tasks.runtimes import ModelLike
-
-_MAX_SAMPLES = 4096
 
 
 def lazy_array(
@@ -36,17 +34,15 @@ def lazy_array(
     dataset = open_dataset(data, model)
     first = dataset.read(dataset.samples[0], input)
     axis = pack_axis(axis, first.ndim)
-    size = chunk_size or default_chunk_size(dataset, None, _MAX_SAMPLES)
+    size = chunk_size or default_chunk_size(dataset, None, runs_model=False)
     name = f"pack-{tokenize(dataset.fingerprint(), dataset.inputs, input, axis, size)}"
     graph: dict[Key, Any] = {}
-    lengths = []
-    for number, rows in enumerate(split(range(len(dataset)), size)):
+    parts = list(split(range(len(dataset)), size))
+    for number, chunk in enumerate(chunk_arguments(dataset, parts, graph)):
         key: Key = (name, *(number if i == axis else 0 for i in range(first.ndim + 1)))
-        chunk = dataset.chunk(dataset.samples[rows.start : rows.stop])
         graph[key] = Task(key, pack_chunk, chunk, input, axis, first.shape)
-        lengths.append(len(rows))
     chunks = [(length,) for length in first.shape]
-    chunks.insert(axis, tuple(lengths))  # type: ignore[arg-type]
+    chunks.insert(axis, tuple(map(len, parts)))  # type: ignore[arg-type]
     meta = np.empty((0,) * len(chunks), first.dtype)
     return dask.array.Array(graph, name, tuple(chunks), meta=meta)
 

@@ -1,8 +1,7 @@
 """Plan a recording: cut the dataset into chunks and build the Dask graph, running nothing."""
 
-import math
-from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from dask.delayed import Delayed
@@ -10,7 +9,7 @@ from dask.task_spec import DataNode, List, Task, TaskRef
 from dask.tokenize import tokenize
 from dask.typing import Key
 
-from calispan.pipeline.schedulers import count_workers
+from calispan.pipeline.chunks import chunk_arguments, default_chunk_size, split
 from calispan.tasks.datasets import DataLike, open_dataset
 from calispan.tasks.datasets.dataset import Dataset
 from calispan.tasks.errors import CalispanError, at_least, plural
@@ -18,11 +17,8 @@ from calispan.tasks.record import record_chunk
 from calispan.tasks.runs import concatenate
 from calispan.tasks.runtimes import ModelLike, load_model, read_content
 from calispan.tasks.runtimes.model import Model
+from calispan.tasks.saved_chunks import SavedChunks
 
-# Enough chunks that workers finish together, and small enough that losing one costs little.
-_CHUNKS_PER_WORKER = 16
-_MAX_CHUNK_BYTES = 64 * 2**20
-_MAX_SAMPLES_WITH_MODEL, _MAX_SAMPLES_WITHOUT = 256, 4096
 _MERGE_WIDTH = 16
 
 
@@ -58,8 +54,13 @@ class Plan:
             f"in {plural(len(self.chunks), 'chunk')} of {self.chunk_size}>"
         )
 
+    @cached_property
+    def fingerprint(self) -> dict[str, str]:
+        """Everything that decides the result, part by part. Chunks and workers do not."""
+        return {**self.dataset.fingerprint(), "model": self.model.digest if self.model else ""}
+
     def chunk_graph(
-        self, chunks: list[range], send_model: bool
+        self, chunks: list[range], send_model: bool, saved: SavedChunks | None = None
     ) -> tuple[dict[Key, Any], dict[Key, range]]:
         """The tasks that record these chunks, and the rows that each one's result fills.
 
@@ -70,12 +71,12 @@ class Plan:
         if self.model and send_model:
             content = TaskRef(f"model-{self.model.digest}")
             graph[content.key] = DataNode(content.key, read_content(self.model))
-        token = tokenize(self.dataset.fingerprint(), self.model and self.model.digest)
+        token = tokenize(self.fingerprint, self.dataset.source.label, saved)
         rows_of: dict[Key, range] = {}
-        for rows in chunks:
+        for rows, chunk in zip(chunks, chunk_arguments(self.dataset, chunks, graph), strict=True):
             key = (f"record-{token}", rows.start, rows.stop)
-            chunk = self.dataset.chunk(self.dataset.samples[rows.start : rows.stop])
-            graph[key] = Task(key, record_chunk, chunk, self.model, content)
+            task = Task(key, record_chunk, chunk, self.model, content)
+            graph[key] = Task(key, saved.save, rows, task) if saved else task
             rows_of[key] = rows
         return graph, rows_of
 
@@ -97,14 +98,4 @@ def plan(
             f"{dataset.source.label}: has no float input to record. "
             "Give --model to record the tensors that it computes."
         )
-    most = _MAX_SAMPLES_WITH_MODEL if loaded else _MAX_SAMPLES_WITHOUT
-    return Plan(dataset, loaded, chunk_size or default_chunk_size(dataset, workers, most))
-
-
-def default_chunk_size(dataset: Dataset, workers: int | None, most: int) -> int:
-    balanced = math.ceil(len(dataset) / (count_workers(workers) * _CHUNKS_PER_WORKER))
-    return max(1, min(balanced, most, _MAX_CHUNK_BYTES // (1 + dataset.sample_bytes)))
-
-
-def split(rows: range, size: int) -> Iterator[range]:
-    return (rows[start : start + size] for start in range(0, len(rows), size))
+    return Plan(dataset, loaded, chunk_size or default_chunk_size(dataset, workers, bool(loaded)))

@@ -22,6 +22,7 @@ def publish(outputs: Sequence[Output], write: Writer) -> None:
         staged = {output: output.beside("staged") for output in outputs}
         try:
             for output, path in staged.items():
+                output.check_finished()
                 stage(output, path, write)
             commit(staged)
         finally:
@@ -52,6 +53,8 @@ def locked(outputs: Sequence[Output]) -> Iterator[None]:
             stack.callback(lock.release)
             # Removed while still held: filelock makes a waiter on a removed file start again.
             stack.callback(remove, path)
+            if output.beside("replaced").is_dir() and not output.target.exists():
+                output.beside("replaced").replace(output.target)  # A job died between renames.
         yield
 
 
@@ -61,7 +64,7 @@ def stage(output: Output, path: Path, write: Writer) -> None:
         remove(path)
         write(output, path)
         for file in path.rglob("*") if path.is_dir() else [path]:
-            _flush(file)
+            flush(file)
         if output.target.exists():
             shutil.copymode(output.target, path)
 
@@ -74,10 +77,14 @@ def commit(staged: dict[Output, Path]) -> None:
                 replaced = output.beside("replaced")
                 if output.target.is_dir():
                     remove(replaced)
-                    output.target.replace(replaced)
-                path.replace(output.target)
-                _flush(output.target.parent)
+                    _rename(output.target, replaced)
+                _rename(path, output.target)
                 remove(replaced)
+
+
+def _rename(source: Path, target: Path) -> None:
+    source.replace(target)
+    flush(target.parent)
 
 
 def remove(path: Path) -> None:
@@ -88,7 +95,7 @@ def remove(path: Path) -> None:
             path.unlink()
 
 
-def _flush(path: Path) -> None:
+def flush(path: Path) -> None:
     if path.is_dir() and os.name != "posix":
         return
     descriptor = os.open(path, os.O_RDONLY if os.name == "posix" else os.O_RDWR)

@@ -1,24 +1,30 @@
 """The main job: record a dataset in parallel and publish the runs."""
 
+from collections.abc import Sequence
 from functools import cache, partial
+from itertools import islice
+from typing import Any
 
+import numpy as np
 from dask.typing import Key
 
+from calispan.pipeline.checkpoint import open_checkpoint
+from calispan.pipeline.chunks import split
 from calispan.pipeline.findings import report_model, report_values
-from calispan.pipeline.outputs import job_inputs
+from calispan.pipeline.local import run_locally
+from calispan.pipeline.outputs import Output, job_inputs
 from calispan.pipeline.planning import Plan, plan
 from calispan.pipeline.progress import show_progress
 from calispan.pipeline.publish import publish
 from calispan.pipeline.results import Paths, check_appendable, result_outputs, write_result
-from calispan.pipeline.schedulers import count_workers, run_locally
-from calispan.tasks.datasets import DataLike
+from calispan.pipeline.schedulers import Local, Scheduler, open_scheduler
+from calispan.tasks.datasets import DataLike, open_dataset
+from calispan.tasks.errors import log, plural
+from calispan.tasks.formats import read_runs
 from calispan.tasks.record import unrecorded
-from calispan.tasks.runs import Runs, put_rows
-from calispan.tasks.runtimes import ModelLike
-
-# Reading many small samples holds h5py's lock, so processes repay their start-up.
-_PROCESSES_FROM_SAMPLES = 30_000
-_SMALL_SAMPLE_BYTES = 64 * 1024
+from calispan.tasks.runs import Runs, put_rows, take_rows
+from calispan.tasks.runtimes import ModelLike, load_model
+from calispan.tasks.saved_chunks import SavedChunks
 
 
 def record(
@@ -30,33 +36,54 @@ def record(
     overwrite: bool = False,
     chunk_size: int | None = None,
     workers: int | None = None,
-    scheduler: str | None = None,
+    scheduler: Any = None,
     progress: bool = False,
 ) -> Runs:
     """Record each sample's (min, max) at every float input and operator output.
 
     Without a model, the dataset's own tensors are recorded. The new runs are returned, and
-    written to each output in the format that its suffix picks.
+    written to each output in the format that its suffix picks. With a .zarr among the outputs,
+    an interrupted job resumes. `scheduler` is "sync", "threads", "processes", a cluster's address
+    or a Client; by default it is the current Client, if there is one.
     """
     targets = result_outputs(outputs, append, overwrite)
-    job = plan(data, model, chunk_size=chunk_size, workers=workers)
+    model = None if model is None else load_model(model)
+    dataset = open_dataset(data, model)
     for output in targets:
-        output.check(job_inputs(job.dataset, job.model))
-    check_appendable(targets, cache(partial(_first_run, job)))
-    report_model(job)
-
-    runs = unrecorded(job.dataset, job.model)
-    graph, rows_of = job.chunk_graph(job.chunks, send_model=False)
-    with show_progress(progress, "Recording", len(runs)) as advance:
-
-        def receive(key: Key, part: Runs) -> None:
-            put_rows(runs, rows_of[key].start, part)
-            advance(len(part))
-
-        run_locally(graph, rows_of, receive, scheduler or _choose(job), count_workers(workers))
-    publish(targets, partial(write_result, runs))
+        output.check_place(job_inputs(dataset, model))
+    with open_scheduler(scheduler, workers, dataset) as where:
+        job = plan(dataset, model, chunk_size=chunk_size, workers=where.workers)
+        if any(output.is_store for output in targets):
+            runs = _record_resumably(job, targets, where, progress)
+        else:
+            _check_outputs(job, targets)
+            runs = _run(job, where, progress)
+            publish(targets, partial(write_result, runs))
     report_values(runs)
     return runs
+
+
+def _record_resumably(job: Plan, outputs: list[Output], where: Scheduler, progress: bool) -> Runs:
+    with open_checkpoint(outputs, job.fingerprint) as checkpoint:
+        if checkpoint.complete:
+            log.info("An earlier try had already written every output.")
+            checkpoint.finish()
+            return take_rows(read_runs(checkpoint.store.path), slice(-len(job.dataset), None))
+        pending = checkpoint.unpublished(outputs)
+        _check_outputs(job, pending, checkpoint.store)
+        checkpoint.begin(pending)
+        with checkpoint.discarded_on_bad_input():
+            runs = _run(job, where, progress, checkpoint.chunks)
+        checkpoint.publish(pending, runs)
+        return runs
+
+
+def _check_outputs(job: Plan, outputs: Sequence[Output], own_store: Output | None = None) -> None:
+    for output in outputs:
+        if not own_store or output.target != own_store.target:
+            output.check_finished()
+        output.check_replaceable()
+    check_appendable(outputs, cache(partial(_first_run, job)))
 
 
 def _first_run(job: Plan) -> Runs:
@@ -66,6 +93,30 @@ def _first_run(job: Plan) -> Runs:
     return found[0]
 
 
-def _choose(job: Plan) -> str:
-    small = job.dataset.sample_bytes < _SMALL_SAMPLE_BYTES
-    return "processes" if small and len(job.dataset) >= _PROCESSES_FROM_SAMPLES else "threads"
+def _run(job: Plan, where: Scheduler, progress: bool, saved: SavedChunks | None = None) -> Runs:
+    report_model(job)
+    runs = unrecorded(job.dataset, job.model)
+    done = np.zeros(len(runs), bool)
+    for rows, part in saved.restore(runs) if saved else ():
+        put_rows(runs, rows.start, part)
+        done[rows.start : rows.stop] = True
+    gaps = np.flatnonzero(np.diff(done, prepend=True, append=True)).reshape(-1, 2).tolist()
+    chunks = [rows for gap in gaps for rows in split(range(*gap), job.chunk_size)]
+    if done.any():
+        log.info(
+            f"Resuming: {done.sum():,} of {plural(len(runs), 'sample')} are saved, "
+            f"{plural(len(chunks), 'chunk')} to do."
+        )
+    if not chunks:
+        return runs
+
+    graph, rows_of = job.chunk_graph(chunks, not isinstance(where, Local), saved)
+    shared = [*islice(job.dataset.source.paths(), 1), *([saved.folder] if saved else [])]
+    with show_progress(progress, "Recording", len(runs), int(done.sum())) as advance:
+
+        def receive(key: Key, part: Runs) -> None:
+            put_rows(runs, rows_of[key].start, part)
+            advance(len(part))
+
+        where.run(graph, rows_of, receive, shared)
+    return runs

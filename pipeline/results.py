@@ -1,6 +1,7 @@
 """Check and write result files, and merge them."""
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 from os import PathLike
 from pathlib import Path
@@ -22,20 +23,28 @@ def merge(
     *,
     append: bool = False,
     overwrite: bool = False,
+    recover: bool = False,
 ) -> Runs:
-    """Join runs of one model in the order given, and write them to each output."""
+    """Join runs of one model in the order given, and write them to each output.
+
+    With `recover`, a cut-off OMMD file gives its whole runs.
+    """
     sources = [runs] if isinstance(runs, Runs | str | PathLike) else list(runs)
     if not sources:
         raise CalispanError("There is nothing to merge. Give at least one result.")
     targets = result_outputs(outputs, append, overwrite)
     for output in targets:
         output.check()
-    parts = [source if isinstance(source, Runs) else read_runs(source) for source in sources]
+    parts = [
+        source if isinstance(source, Runs) else read_runs(source, recover=recover)
+        for source in sources
+    ]
     labels = [
         f"result {position}" if isinstance(source, Runs) else str(source)
         for position, source in enumerate(sources)
     ]
     merged = merge_runs(parts, labels)
+    merged = replace(merged, arrays=dict(merged.arrays))  # Loaded, as its store may be replaced.
     publish(targets, partial(write_result, merged))
     return merged
 
@@ -55,13 +64,13 @@ def result_outputs(paths: Paths, append: bool, overwrite: bool) -> list[Output]:
 def check_appendable(outputs: Sequence[Output], first_run: Callable[[], Runs]) -> None:
     """Find out before the work whether its runs can join those that the outputs hold."""
     for output in outputs:
-        if output.append and output.target.exists():
+        if output.append and output.occupied:
             _check_joinable(output, first_run())
 
 
 def write_result(runs: Runs, output: Output, path: Path) -> None:
     result_format = format_of(output.path)
-    if output.append and output.target.exists():
+    if output.append and output.occupied:
         _check_joinable(output, runs)
         result_format.append(runs, output.target, path)
     else:
@@ -69,4 +78,6 @@ def write_result(runs: Runs, output: Output, path: Path) -> None:
 
 
 def _check_joinable(output: Output, runs: Runs) -> None:
-    check_same_model(read_runs(output.path), str(output.path), runs, "this job")
+    earlier = format_of(output.path).read(output.path)
+    dict(earlier.arrays)  # Loads a store's tables, to find any damage now.
+    check_same_model(earlier, str(output.path), runs, "this job")

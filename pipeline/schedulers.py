@@ -1,100 +1,59 @@
-"""Run a graph's tasks on this machine, handing over each result as it is finished."""
+"""Choose where a job's tasks run: on this machine, or on a Dask cluster."""
 
-import os
-import signal
-import threading
-import time
-from collections.abc import Callable, Collection, Iterator, Mapping
-from concurrent.futures import BrokenExecutor, Executor, ThreadPoolExecutor
-from contextlib import contextmanager
+import sys
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-from dask.callbacks import Callback
-from dask.local import get_async, synchronous_executor
-from dask.system import cpu_count
 from dask.typing import Key
 
-from calispan.tasks.errors import CalispanError, ResourceError, at_least
-from calispan.tasks.observer import release_observer
-from calispan.tasks.stopping import stop_when
+from calispan.pipeline.cluster import Cluster, connect
+from calispan.pipeline.local import LOCAL_SCHEDULERS, Graph, Receiver, count_workers, run_locally
+from calispan.tasks.datasets.dataset import Dataset
+from calispan.tasks.errors import CalispanError, log
 
-Graph = Mapping[Key, Any]
-Receiver = Callable[[Key, Any], object]
-LOCAL_SCHEDULERS = ("sync", "threads", "processes")
-
-
-def count_workers(workers: int | None) -> int:
-    """By default, the cores that affinity and the container's quota leave us."""
-    at_least(1, workers=workers)
-    return workers or int(cpu_count())
+# Reading many small samples holds h5py's lock, so processes repay their start-up.
+_PROCESSES_FROM_SAMPLES = 30_000
+_SMALL_SAMPLE_BYTES = 64 * 1024
 
 
-def run_locally(
-    graph: Graph, keys: Collection[Key], receive: Receiver, scheduler: str, workers: int
-) -> None:
-    if scheduler not in LOCAL_SCHEDULERS:
+@dataclass(frozen=True)
+class Local:
+    name: str
+    workers: int
+
+    def run(
+        self, graph: Graph, keys: Collection[Key], receive: Receiver, shared: Sequence[Path]
+    ) -> None:
+        run_locally(graph, keys, receive, self.name, self.workers)
+
+
+Scheduler = Local | Cluster
+
+
+@contextmanager
+def open_scheduler(choice: Any, workers: int | None, dataset: Dataset) -> Iterator[Scheduler]:
+    """`choice` is a local scheduler's name, an address, a Client, or None for the best guess."""
+    if choice is None and "distributed" in sys.modules:
+        with suppress(ValueError):
+            choice = sys.modules["distributed"].Client.current()
+    if choice is None:
+        many = len(dataset) >= _PROCESSES_FROM_SAMPLES
+        small = dataset.sample_bytes < _SMALL_SAMPLE_BYTES
+        choice = "processes" if many and small and count_workers(workers) > 1 else "threads"
+    if choice in LOCAL_SCHEDULERS:
+        yield Local(choice, count_workers(workers))
+        return
+    if not (hasattr(choice, "nthreads") or "://" in str(choice)):
         raise CalispanError(
-            f"Unknown scheduler '{scheduler}'. Use one of {', '.join(LOCAL_SCHEDULERS)}."
+            f"Unknown scheduler '{choice}'. Use {', '.join(LOCAL_SCHEDULERS)} or tcp://HOST:PORT."
         )
-    wanted = set(keys)
-
-    def hand_over(key: Key, result: Any, _graph: Any, state: Any, _worker: Any) -> None:
-        if key in wanted:
-            receive(key, result)
-            state["cache"][key] = None  # Dask would keep every result until the end.
-
-    workers = 1 if scheduler == "sync" else max(1, min(workers, len(keys)))
-    pool = {"sync": _this_thread, "threads": _threads, "processes": _processes}[scheduler]
-    callbacks = [Callback(posttask=hand_over)._callback, *Callback.active]
-    with pool(workers) as executor:
-        get_async(executor.submit, workers, graph, list(keys), chunksize=1, callbacks=callbacks)
-
-
-@contextmanager
-def _this_thread(workers: int) -> Iterator[Executor]:
-    try:
-        yield synchronous_executor
-    finally:
-        release_observer()
-
-
-@contextmanager
-def _threads(workers: int) -> Iterator[Executor]:
-    stop = threading.Event()
-    with ThreadPoolExecutor(workers, "calispan", stop_when, (stop,)) as executor:
-        try:
-            yield executor
-        finally:
-            stop.set()
-
-
-@contextmanager
-def _processes(workers: int) -> Iterator[Executor]:
-    # Unlike multiprocessing, loky does not run the user's script again in each worker.
-    from loky import ProcessPoolExecutor
-
-    one_thread = {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
-    executor = ProcessPoolExecutor(
-        workers, initializer=_start_process, initargs=(os.getpid(),), env=one_thread
-    )
-    finished = False
-    try:
-        yield executor
-        finished = True
-    except BrokenExecutor as error:
-        raise ResourceError(
-            "A worker process died, perhaps for lack of memory. Try again with fewer --workers."
-        ) from error
-    finally:
-        executor.shutdown(wait=not finished, kill_workers=not finished)
-
-
-def _start_process(parent: int) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent handles Ctrl-C for the whole group.
-
-    def exit_with_parent() -> None:
-        while os.getppid() == parent:
-            time.sleep(0.2)
-        os._exit(1)
-
-    threading.Thread(target=exit_with_parent, daemon=True).start()
+    if workers:
+        log.info("The number of workers is ignored: the job uses the whole cluster.")
+    if isinstance(choice, str):
+        with connect(choice) as cluster:
+            yield cluster
+    else:
+        yield Cluster(choice)

@@ -1,10 +1,12 @@
 """The errors and warnings that users see."""
 
+import importlib
 import logging
 import os
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 log = logging.getLogger("calispan")
 
@@ -44,6 +46,21 @@ def at_least(minimum: int, **options: int | None) -> None:
     for name, value in options.items():
         if value is not None and value < minimum:
             raise CalispanError(f"{name} must be at least {minimum}, not {value}.")
+
+
+def one_of(name: str, value: object, choices: Collection[str]) -> None:
+    if value not in choices:
+        raise CalispanError(f"{name} must be one of {', '.join(choices)}, not {value!r}.")
+
+
+def require(module: str, extra: str) -> Any:
+    """Import an optional dependency, or say how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise CalispanError(
+            f"This needs {module} ({error}). Install it with: pip install 'calispan[{extra}]'"
+        ) from error
 
 
 def listing(items: Iterable[object], most: int = 5) -> str:

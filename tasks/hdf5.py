@@ -39,5 +39,6 @@ def read_hdf5(path: Path, label: object = None) -> Iterator[h5py.File]:
 @contextmanager
 def write_hdf5(path: Path, mode: str = "w") -> Iterator[h5py.File]:
     """Open a file that no one else can see yet."""
-    with h5py.File(path, mode, locking=False) as file:
+    # Through a Python file, a full disk is a plain OSError, and HDF5 can still close cleanly.
+    with path.open(f"{mode[0]}+b") as stream, h5py.File(stream, mode) as file:
         yield file

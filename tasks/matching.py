@@ -1,6 +1,7 @@
 """Decide whether two sets of runs are of one model, and line up their columns."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -94,7 +95,7 @@ def _unexplained(runs: Runs, other: Runs) -> list[TensorKey]:
 def with_tensors(runs: Runs, tensors: Sequence[Tensor]) -> Runs:
     """The same runs under a fuller list of tensors. An envelope stands for each output."""
     if [t.key for t in runs.tensors] == [t.key for t in tensors]:
-        return Runs(tuple(tensors), runs.arrays)
+        return replace(runs, tensors=tuple(tensors))
     columns = {tensor.key: column for column, tensor in enumerate(runs.tensors)}
     wanted = [columns.get(t.key if runs.named else t.key.entry, -1) for t in tensors]
     present = [i for i, column in enumerate(wanted) if column >= 0]

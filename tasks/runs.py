@@ -98,6 +98,10 @@ def put_rows(target: Runs, start: int, part: Runs) -> None:
             target.arrays[name][start : start + len(part)] = values
 
 
+def take_rows(runs: Runs, rows: Any) -> Runs:
+    return Runs(runs.tensors, {name: values[rows] for name, values in runs.arrays.items()})
+
+
 def concatenate(parts: Sequence[Runs]) -> Runs:
     """Join runs that have the same tensors."""
     if len(parts) == 1:

@@ -1,10 +1,13 @@
 """Descriptions of tensors: those that a model takes, and those that are observed."""
 
 import math
+import re
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
+
+_KEY = re.compile(r"(?:model_(\d+)/subg_(\d+)/)?(input|op)_(\d+)(?::(\d+))?")
 
 
 class TensorKey(NamedTuple):
@@ -19,6 +22,15 @@ class TensorKey(NamedTuple):
     def __str__(self) -> str:
         place = f"model_{self.model}/subg_{self.subgraph}/" if self.model or self.subgraph else ""
         return f"{place}{self.kind}_{self.position}" + (f":{self.output}" if self.output else "")
+
+    @classmethod
+    def parse(cls, text: str) -> "TensorKey":
+        match = _KEY.fullmatch(text)
+        if not match:
+            raise ValueError(f"'{text}' is not a tensor's key")
+        model, subgraph, kind, position, output = match.groups("0")
+        kind_name: Literal["input", "op"] = "op" if kind == "op" else "input"
+        return cls(int(model), int(subgraph), kind_name, int(position), int(output))
 
     @property
     def entry(self) -> "TensorKey":

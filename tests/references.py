@@ -92,3 +92,18 @@ def assert_close_by_key(found, expected, tolerance=1e-3):
         for key, pair in theirs.items():
             magnitude = max((abs(x) for x in pair if np.isfinite(x)), default=0)
             np.testing.assert_allclose(ours[key], pair, 0, tolerance * magnitude, err_msg=key)
+
+
+def parse_store(path):
+    import xarray
+
+    store = xarray.open_zarr(path, consolidated=False).load()
+    assert store.attrs["finished"]
+    return [
+        {
+            key: (float(low), float(high))
+            for key, low, high, seen in zip(store.key.values, *run, strict=True)
+            if seen
+        }
+        for run in zip(store["min"].values, store["max"].values, store.observed.values, strict=True)
+    ]

@@ -1,4 +1,4 @@
-"""Commands that write tensors: pack and dump."""
+"""Commands that write tensors: dataset, pack and dump."""
 
 from __future__ import annotations
 
@@ -40,4 +40,16 @@ def dump(dataset: calispan.Dataset, model: calispan.Model, output: str, **others
     print_line(f"Wrote {plural(len(tensors), 'tensor')} of sample {others['sample']} to {output}.")
 
 
-COMMANDS = (pack, dump)
+@click.command("dataset")
+@options.reads_data()
+@options.output_option("An .h5 file, in ONE's calibration layout.")
+@options.overwrite_option
+def convert(
+    dataset: calispan.Dataset, model: calispan.Model | None, output: str, overwrite: bool
+) -> None:
+    """Write any data as ONE's calibration HDF5."""
+    calispan.write_dataset(dataset, model, output, overwrite=overwrite, progress=True)
+    print_line(f"Wrote {plural(len(dataset), 'sample')} to {output}.")
+
+
+COMMANDS = (convert, pack, dump)

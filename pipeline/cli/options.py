@@ -1,12 +1,14 @@
 """Options that several commands share."""
 
 import functools
+import re
 from collections.abc import Callable
 from typing import Any
 
 import click
 
 import calispan
+from calispan.tasks.errors import log
 
 Command = Callable[..., None]
 Decorator = Callable[[Command], Command]
@@ -28,7 +30,7 @@ def output_option(help_text: str, required: bool = True) -> Decorator:
 
 
 group_option = click.option(
-    "--group", default="value", show_default=True, help="The HDF5 group that holds the samples."
+    "--group", default="value", show_default=True, help="The group or array that holds the samples."
 )
 overwrite_option = click.option("--overwrite", is_flag=True, help="Replace an existing output.")
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
@@ -43,7 +45,7 @@ result_options = combine(
         metavar="OUT",
         multiple=True,
         required=True,
-        help="A result: .bin or .ommd (OMMD), .h5 or .hdf5 (ONE's HDF5). Repeatable.",
+        help="A result: .bin or .ommd (OMMD), .h5 or .hdf5 (ONE's HDF5) or .zarr. Repeatable.",
     ),
     click.option("--append", is_flag=True, help="Add the runs to existing outputs."),
     overwrite_option,
@@ -52,9 +54,56 @@ parallel_options = combine(
     chunk_option,
     click.option("--workers", type=COUNT, metavar="N", help="[default: the cores available]"),
     click.option(
-        "--scheduler", metavar="NAME", help="sync, threads or processes.  [default: by the job]"
+        "--scheduler",
+        metavar="NAME",
+        help="sync, threads, processes or tcp://HOST:PORT.  [default: by the job]",
     ),
 )
+
+
+def numbers(_context: Any, _option: Any, text: str | None) -> list[float] | None:
+    try:
+        return None if text is None else [float(x) for x in re.findall(r"[^,;\s()\[\]]+", text)]
+    except ValueError:
+        raise click.BadParameter(f"'{text}' is not numbers, such as 127.5 or 1,2,3.") from None
+
+
+def choice(*names: str) -> click.Choice[str]:
+    return click.Choice(names, case_sensitive=False)
+
+
+exclude_option = click.option(
+    "--exclude", metavar="LIST", multiple=True, help="Leave samples out, such as 3,17,40-45."
+)
+_IMAGE_OPTIONS = ("resize", "mean", "std", "channels", "layout")
+data_options = combine(
+    group_option,
+    click.option("--limit", type=COUNT, metavar="N", help="Use only the first N samples."),
+    exclude_option,
+    click.option(
+        "--resize", type=choice("stretch", "crop"), help="For images.  [default: stretch]"
+    ),
+    click.option(
+        "--mean",
+        callback=numbers,
+        metavar="M",
+        help="Subtracted from pixels (0 to 255); one, or one per channel.  [default: 0]",
+    ),
+    click.option("--std", callback=numbers, metavar="S", help="Then divides them.  [default: 1]"),
+    click.option("--channels", type=choice("rgb", "bgr"), help="For images.  [default: rgb]"),
+    click.option("--layout", type=choice("nhwc", "nchw"), help="[default: the model's]"),
+)
+
+
+def take_data_options(others: dict[str, Any]) -> dict[str, Any]:
+    """Remove `data_options` from a command's arguments, as keywords for `open_dataset`."""
+    image = {name: value for name in _IMAGE_OPTIONS if (value := others.pop(name)) is not None}
+    return {
+        "group": others.pop("group"),
+        "limit": others.pop("limit"),
+        "exclude": ",".join(others.pop("exclude")),
+        "preprocessing": calispan.Preprocessing(**image) if image else None,
+    }
 
 
 def reads_data(model_required: bool = False) -> Decorator:
@@ -62,11 +111,13 @@ def reads_data(model_required: bool = False) -> Decorator:
 
     def open_first(command: Command) -> Command:
         @functools.wraps(command)
-        def opened(data: str, model: str | None, group: str, **others: Any) -> None:
+        def opened(data: str, model: str | None, **others: Any) -> None:
             loaded = None if model is None else calispan.load_model(model)
-            dataset = calispan.open_dataset(data, loaded, group=group)
+            dataset = calispan.open_dataset(data, loaded, **take_data_options(others))
+            if dataset.preprocessing:
+                log.info(f"Preprocessing: {dataset.preprocessing}.")
             command(dataset=dataset, model=loaded, **others)
 
         return opened
 
-    return combine(click.argument("data"), model_option(model_required), group_option, open_first)
+    return combine(click.argument("data"), model_option(model_required), data_options, open_first)

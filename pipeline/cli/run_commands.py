@@ -37,6 +37,7 @@ def record(
 @click.command()
 @click.argument("runs", nargs=-1, required=True)
 @options.result_options
+@click.option("--recover", is_flag=True, help="Keep the whole runs of a cut-off OMMD file.")
 def merge(runs: list[str], outputs: list[str], **others: Any) -> None:
     """Join result files in order, or convert one."""
     merged = calispan.merge(runs, outputs, **others)
@@ -49,11 +50,15 @@ def merge(runs: list[str], outputs: list[str], **others: Any) -> None:
 @click.command()
 @click.argument("file")
 @options.model_option()
-@options.group_option
+@options.data_options
 @options.json_option
-def inspect(file: str, model: str | None, group: str, as_json: bool) -> None:
+def inspect(file: str, model: str | None, as_json: bool, **others: Any) -> None:
     """Describe a dataset, model or result file."""
-    summary = calispan.inspect(file, model, group=group)
+    reading = options.take_data_options(others)
+    if reading["limit"] or reading["exclude"] or reading["preprocessing"]:
+        summary = calispan.inspect(calispan.open_dataset(file, model, **reading))
+    else:
+        summary = calispan.inspect(file, model, group=reading["group"])
     if as_json:
         click.echo(json.dumps(summary, indent=2))
         return
@@ -72,7 +77,8 @@ def demo(folder: str) -> None:
     runs = calispan.demo(folder, progress=True)
     path = Path(folder)
     print_table(calispan.inspect(path / "minmax.bin", path / "fashion.tflite")["tensors"])
-    print_line(f"\nCalibrated on {len(runs)} Fashion-MNIST images. The files are in {folder}.")
+    click.echo()
+    print_line(f"Calibrated on {len(runs)} Fashion-MNIST images. The files are in {folder}.")
 
 
 COMMANDS = (record, merge, inspect, demo)

@@ -1,3 +1,4 @@
+from .pipeline.converting import write_dataset as write_dataset
 from .pipeline.demo import demo as demo
 from .pipeline.dumping import dump as dump
 from .pipeline.inspecting import inspect as inspect
@@ -9,6 +10,7 @@ from .pipeline.recording import record as record
 from .pipeline.results import merge as merge
 from .tasks.datasets import open_dataset as open_dataset
 from .tasks.datasets.dataset import Dataset as Dataset
+from .tasks.datasets.images import Preprocessing as Preprocessing
 from .tasks.errors import CalispanError as CalispanError
 from .tasks.errors import CalispanWarning as CalispanWarning
 from .tasks.formats import read_runs as read_runs

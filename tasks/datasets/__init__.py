@@ -1,20 +1,55 @@
 """Sample sources, one module each, behind one Dataset value."""
 
+from collections.abc import Mapping
+from dataclasses import replace
 from os import PathLike
-from pathlib import Path
+from typing import Any
+
+from numpy.typing import ArrayLike
 
 from calispan.tasks.datasets.dataset import Dataset
-from calispan.tasks.datasets.one_hdf5 import open_one_hdf5
+from calispan.tasks.datasets.detect import open_source
+from calispan.tasks.datasets.files import FileSource
+from calispan.tasks.datasets.images import Preprocessing
+from calispan.tasks.datasets.selection import Indices, select
+from calispan.tasks.datasets.source import DEFAULT_GROUP
+from calispan.tasks.errors import CalispanError
 from calispan.tasks.runtimes import ModelLike, load_model
 
-DataLike = Dataset | str | PathLike[str]
+DataLike = Dataset | str | PathLike[str] | ArrayLike | Mapping[str, Any]
 
 
 def open_dataset(
-    data: DataLike, model: ModelLike | None = None, *, group: str = "value"
+    data: DataLike,
+    model: ModelLike | None = None,
+    *,
+    group: str = DEFAULT_GROUP,
+    limit: int | None = None,
+    exclude: Indices = (),
+    preprocessing: Preprocessing | None = None,
 ) -> Dataset:
-    """Describe a dataset without loading it. With a model, samples are checked against it."""
-    if not isinstance(data, Dataset):
-        source = open_one_hdf5(Path(data), group)
-        data = Dataset(source, range(source.count))
-    return data if model is None else data.for_model(load_model(model))
+    """Describe a dataset without loading it. With a model, samples are checked against it.
+
+    `limit` keeps the first samples, and `exclude` then drops some by their original index.
+    """
+    loaded = None if model is None else load_model(model)
+    if loaded:
+        loaded.check_calibratable()
+    if isinstance(data, Dataset):
+        if preprocessing or group != DEFAULT_GROUP:
+            raise CalispanError("Give group and preprocessing when the dataset is first opened.")
+        source = data.source
+        samples = select(data.samples, limit, exclude, source.count, source.label)
+        dataset = replace(data, samples=samples)
+        return dataset.for_model(loaded) if loaded else dataset
+
+    source = open_source(data, group, preprocessing)
+    if preprocessing and not source.preprocessing:
+        raise CalispanError(
+            f"{source.label}: is not made of images, so --resize, --mean, --std, --channels and "
+            "--layout would do nothing. Leave them out."
+        )
+    if not isinstance(source, FileSource):  # Files wait for the choice: the first may be excluded.
+        source = source.for_model(loaded)
+    samples = select(range(source.count), limit, exclude, source.count, source.label)
+    return Dataset(source, samples).for_model(loaded)

@@ -39,3 +39,22 @@ def decode_raw(stored: NDArray[Any], spec: InputSpec) -> NDArray[Any]:
         remedy = "Use typed data for several dynamic axes." if free[1:] else "Write it again."
         raise MismatchError(f"{stored.size} bytes", wanted, remedy)
     return stored.reshape(-1).view(spec.dtype).reshape(shape)
+
+
+def adapt(tensor: NDArray[Any], spec: InputSpec) -> NDArray[Any]:
+    """Forgive what NumPy users take for granted: its default types, and a batch axis of 1.
+
+    Anything else is returned as it is, for `check_typed` to report.
+    """
+    if not spec.accepts(tensor.shape):
+        if spec.accepts((1, *tensor.shape)):
+            tensor = tensor[np.newaxis]
+        elif tensor.shape[:1] == (1,) and spec.accepts(tensor.shape[1:]):
+            tensor = tensor[0, ...]
+    kinds = tensor.dtype.kind + spec.dtype.kind
+    if tensor.dtype != spec.dtype and kinds in ("ff", "ii", "iu", "ui", "uu"):
+        with np.errstate(over="ignore"):
+            converted = tensor.astype(spec.dtype)
+        if kinds == "ff" or np.array_equal(converted, tensor):
+            return converted
+    return tensor

@@ -65,20 +65,28 @@ class Dataset:
     def __repr__(self) -> str:
         kind = "raw sample" if self.raw else "sample"
         inputs = ", ".join(map(str, self.inputs))
-        return f"<Dataset {self.source.label}: {plural(len(self), kind)} of {inputs}>"
+        steps = f"; {self.preprocessing}" if self.preprocessing else ""
+        return f"<Dataset {self.source.label}: {plural(len(self), kind)} of {inputs}{steps}>"
 
-    def for_model(self, model: Model) -> "Dataset":
-        model.check_calibratable()
-        if self.num_inputs != len(model.inputs):
+    def for_model(self, model: Model | None) -> "Dataset":
+        source = self.source.for_model(model, self.samples[0])
+        if model is None:
+            return replace(self, source=source)
+        if len(source.inputs) != len(model.inputs):
             raise CalispanError(
-                f"{self.source.label}: each sample has {plural(self.num_inputs, 'input')}, but "
+                f"{source.label}: each sample has {plural(len(source.inputs), 'input')}, but "
                 f"{model.label} expects {len(model.inputs)}. Give one tensor per model input."
             )
-        return replace(self, model_inputs=model.inputs, model_label=model.label)
+        return replace(self, source=source, model_inputs=model.inputs, model_label=model.label)
 
     def chunk(self, samples: Sequence[int]) -> "Dataset":
         """The part that one task needs."""
-        return replace(self, samples=samples)
+        return replace(self, source=self.source.narrow(samples), samples=samples)
+
+    @property
+    def preprocessing(self) -> str:
+        """For images, how they become tensors, in words."""
+        return self.source.preprocessing
 
     @property
     def sample_bytes(self) -> int:
@@ -87,7 +95,13 @@ class Dataset:
     def fingerprint(self) -> dict[str, str]:
         """What decides the samples' values, part by part."""
         selection = hashlib.sha256(np.asarray(self.samples, np.int64).data).hexdigest()
-        return {"data": self.source.fingerprint(), "choice of samples": selection}
+        return {
+            "data": self.source.fingerprint(),
+            "choice of samples": selection,
+            "preprocessing": repr(getattr(self.source, "decoder", ""))
+            if self.preprocessing
+            else "",
+        }
 
     def check_typed(self) -> None:
         if self.raw and self.model_inputs is None:

@@ -10,7 +10,7 @@ import numpy as np
 from h5py import h5d, h5g, h5s, h5t
 from numpy.typing import NDArray
 
-from calispan.tasks.datasets.source import Sample, fingerprint_files
+from calispan.tasks.datasets.source import Sample, Source, fingerprint_files
 from calispan.tasks.errors import CalispanError, listing, plural, printable
 from calispan.tasks.hdf5 import read_hdf5, write_hdf5
 from calispan.tasks.tensors import InputSpec
@@ -20,14 +20,18 @@ _DIRECT_READ_BYTES = 64 * 1024
 
 
 @dataclass(frozen=True)
-class OneHdf5Source:
+class OneHdf5Source(Source):
     label: str
     path: Path
     group: str
     count: int
     inputs: tuple[InputSpec, ...]
-    raw: bool
+    holds_bytes: bool
     described: bool
+
+    @property
+    def raw(self) -> bool:
+        return self.holds_bytes
 
     def read(self, samples: Sequence[int]) -> Iterator[Sample]:
         with read_hdf5(self.path, self.label) as file, self.path.open("rb", buffering=0) as stream:

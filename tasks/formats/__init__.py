@@ -4,9 +4,9 @@ from os import PathLike
 from pathlib import Path
 from typing import Protocol
 
-from calispan.tasks import hdf5
-from calispan.tasks.errors import CalispanError
-from calispan.tasks.formats import minmax_hdf5, ommd
+from calispan.tasks import hdf5, zarr_io
+from calispan.tasks.errors import CalispanError, warn
+from calispan.tasks.formats import minmax_hdf5, ommd, zarr_store
 from calispan.tasks.matching import name_tensors
 from calispan.tasks.runs import Runs
 from calispan.tasks.runtimes import ModelLike, load_model
@@ -27,13 +27,26 @@ def format_of(path: Path) -> RunsFormat:
         return ommd
     if suffix in hdf5.SUFFIXES:
         return minmax_hdf5
+    if suffix == zarr_io.SUFFIX:
+        return zarr_store
     raise CalispanError(
         f"{path}: the suffix picks the result format. Use .bin or .ommd for OMMD, "
-        "or .h5 or .hdf5 for ONE's HDF5."
+        ".h5 or .hdf5 for ONE's HDF5, or .zarr for a run store."
     )
 
 
-def read_runs(path: str | PathLike[str], model: ModelLike | None = None) -> Runs:
-    """Read a result file of any format. A model adds the names that ONE's formats lack."""
-    runs = format_of(Path(path)).read(Path(path))
+def read_runs(
+    path: str | PathLike[str], model: ModelLike | None = None, *, recover: bool = False
+) -> Runs:
+    """Read a result file of any format. A model adds the names that ONE's formats lack.
+
+    With `recover`, a cut-off OMMD file gives its whole runs.
+    """
+    path = Path(path)
+    result_format = format_of(path)
+    runs = ommd.read(path, recover) if result_format is ommd else result_format.read(path)
+    if zarr_store.is_unfinished(zarr_store.locate(path)):
+        warn(
+            f"{path}: a job that writes it is unfinished. These are the runs from before that job."
+        )
     return runs if model is None else name_tensors(runs, str(path), load_model(model))

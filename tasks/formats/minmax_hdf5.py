@@ -18,7 +18,7 @@ from calispan.tasks.tensors import Tensor, TensorKey
 
 # ONE's tools ignore attributes of the root group.
 _DIGEST = "calispan_model_digest"
-_ENTRY = re.compile(rb"model_(\d{1,9})/subg_(\d{1,9})/(input|op)_(\d{1,9})")
+_ENTRY = re.compile(rb"model_\d{1,9}/subg_\d{1,9}/(input|op)_\d{1,9}")
 
 
 def read(path: Path) -> Runs:
@@ -76,11 +76,8 @@ class _RunReader:
         if listed not in self._parsed:
             names, numbers = self._parsed[listed] = [], []
             for name in children:
-                if match := _ENTRY.fullmatch(prefix + name):
-                    model, subgraph, kind, index = match.groups()
-                    key = TensorKey(
-                        int(model), int(subgraph), "op" if kind == b"op" else "input", int(index)
-                    )
+                if _ENTRY.fullmatch(prefix + name):
+                    key = TensorKey.parse((prefix + name).decode())
                     names.append(name)
                     numbers.append(self.columns.setdefault(key, len(self.columns)))
         return self._parsed[listed]

@@ -9,7 +9,7 @@ from typing import BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 
-from calispan.tasks.errors import CalispanError, file_errors, plural, warn
+from calispan.tasks.errors import CalispanError, file_errors, log, plural, warn
 from calispan.tasks.runs import Runs, bare_runs, envelope
 from calispan.tasks.tensors import Tensor, TensorKey
 
@@ -26,17 +26,22 @@ _MAX_CELLS_PER_WORD, _ALWAYS_AFFORDABLE_CELLS = 16, 2**24
 _Layout = tuple[int, bytes]
 
 
-def read(path: Path) -> Runs:
+def read(path: Path, recover: bool = False) -> Runs:
     with file_errors(path):
         count = _read_header(path)
         words = np.asarray(np.memmap(path, "<u4", "r", shape=path.stat().st_size // 4))
         layouts, whole, end = _find_runs(words, count)
         if whole < count or end * 4 != path.stat().st_size:
             state = "is cut off after" if whole < count else "has stray bytes after"
-            raise CalispanError(
+            damage = (
                 f"{path}: its header counts {plural(count, 'run')}, but it {state} "
-                f"{plural(whole, 'whole run')}. Record it again."
+                f"{plural(whole, 'whole run')}."
             )
+            if not whole:
+                raise CalispanError(f"{damage} Record it again.")
+            if not recover:
+                raise CalispanError(f"{damage} `calispan merge --recover` keeps those.")
+            log.info(f"{damage} Recovered {plural(whole, 'run')}.")
     return _tabulate(path, words, layouts, whole)
 
 

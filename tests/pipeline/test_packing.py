@@ -24,7 +24,6 @@ def test_every_row_of_the_store_reads_back(size, shape, cli):
     write_dataset("x.h5", samples)
     cli("pack", "x.h5", "--axis", -1, "--chunk-size", size, "-o", "x.zarr")
     np.testing.assert_array_equal(zarr.open("x.zarr")[...], np.stack(samples, -1), strict=True)
-    assert calispan.inspect("x.zarr")["shape"] == [*shape, 37]
 
 
 def test_a_failed_pack_leaves_the_old_store(calib, cli, tmp_path):

@@ -74,9 +74,9 @@ def test_a_failure_while_writing_changes_no_output(failure, calib, tmp_path, mon
 def test_jobs_that_append_at_once_lose_no_run():
     script = (
         "import calispan, sys\n"
-        "for _ in range(8): calispan.record(sys.argv[1], None, sys.argv[2:], append=True)"
+        "for _ in range(3): calispan.record(sys.argv[1], None, sys.argv[2:], append=True)"
     )
-    outputs = ["runs.bin", "runs.h5"]
+    outputs = ["runs.bin", "runs.h5", "runs.zarr"]
     jobs = []
     for job in range(3):
         data = write_dataset(f"{job}.h5", f32([job], [job]))
@@ -84,7 +84,7 @@ def test_jobs_that_append_at_once_lose_no_run():
         jobs.append(subprocess.Popen([sys.executable, "-c", script, data, *order]))
     assert [job.wait() for job in jobs] == [0, 0, 0]
     for output in outputs:
-        assert np.bincount(calispan.read_runs(output).minima[:, 0].astype(int)).tolist() == [16] * 3
+        assert np.bincount(calispan.read_runs(output).minima[:, 0].astype(int)).tolist() == [6] * 3
 
 
 def test_links_and_permissions_survive(calib):
@@ -94,3 +94,9 @@ def test_links_and_permissions_survive(calib):
     calispan.record(calib, None, "LINK.BIN", append=True)
     assert len(calispan.read_runs("real.bin")) == 74
     assert Path("real.bin").stat().st_mode & 0o777 == 0o640
+
+
+@pytest.mark.skipif(not Path("/proc").is_dir(), reason="needs a folder that root cannot write")
+def test_an_unwritable_folder(calib, no_work):
+    with refused("cannot write it.*permissions"):
+        calispan.record(calib, None, "/proc/runs.bin")

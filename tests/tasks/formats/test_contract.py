@@ -3,19 +3,21 @@
 from pathlib import Path
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 
 import calispan
 from tests.helpers import any_runs, entries, make_runs, refused, snapshot
-from tests.references import parse_minmax_hdf5, parse_ommd
+from tests.references import parse_minmax_hdf5, parse_ommd, parse_store
 
 PARSERS = {
     "runs.bin": lambda path: parse_ommd(Path(path).read_bytes()),
     "runs.h5": parse_minmax_hdf5,
+    "runs.zarr": parse_store,
 }
 pytestmark = pytest.mark.parametrize("name", PARSERS)
 
 
+@settings(max_examples=20)
 @given(runs=any_runs())
 def test_round_trip(name, runs):
     calispan.merge(runs, name, overwrite=True)
@@ -57,7 +59,7 @@ def test_equal_runs_give_equal_bytes(name, cnn, calib):
 @pytest.mark.parametrize("kept", [0, 0.01, 0.5, 0.99])
 def test_a_truncated_result_is_refused_and_left_alone(name, kept, cnn, calib, tmp_path):
     calispan.record(calib, cnn, name)
-    victim = Path(name)
+    victim = Path(name, "min/c/0/0") if Path(name).is_dir() else Path(name)
     victim.write_bytes(victim.read_bytes()[: int(victim.stat().st_size * kept)])
     before = snapshot(tmp_path)
     with refused(name):

@@ -29,9 +29,11 @@ def test_entries_come_in_any_order_and_the_first_wins():
     assert entries(runs) == [{"op_0": (1, 2), "op_1": (3, 4)}, {"op_0": (5, 6)}, {}]
 
 
-def test_a_writer_that_died_mid_run():
+def test_a_writer_that_died_mid_run(cli):
     with refused("counts 5 runs, but it is cut off after 4 whole runs"):
         read(ommd(*[[(0, 1, 2)]] * 5)[:-14])
+    assert "Recovered 4 runs" in cli("merge", "x.bin", "--recover", "-o", "y.bin").err
+    assert Path("y.bin").read_bytes() == ommd(*[[(0, 1, 2)]] * 4)
 
 
 def test_stray_bytes_and_other_versions():

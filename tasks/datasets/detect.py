@@ -1,0 +1,143 @@
+"""Find out which kind of source a path or a Python value is."""
+
+from collections.abc import Mapping, Sequence
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+
+from calispan.tasks import hdf5
+from calispan.tasks.datasets import images
+from calispan.tasks.datasets.arrays import ArraySource
+from calispan.tasks.datasets.files import (
+    Decoder,
+    FileSource,
+    NumpyDecoder,
+    RawDecoder,
+    Record,
+    list_folder,
+    read_list,
+)
+from calispan.tasks.datasets.images import ImageDecoder, Preprocessing
+from calispan.tasks.datasets.one_hdf5 import open_one_hdf5
+from calispan.tasks.datasets.source import DEFAULT_GROUP, Source
+from calispan.tasks.datasets.stored_arrays import StoredArray, load_npy, npz_members
+from calispan.tasks.errors import CalispanError, file_errors, listing, log, plural
+from calispan.tasks.zarr_io import is_zarr, zarr_errors
+
+_RAW_SUFFIXES = (".bin", ".raw", ".data", ".dat")
+
+
+def open_source(data: Any, group: str, preprocessing: Preprocessing | None) -> Source:
+    """The source, not yet fitted to a model."""
+    if not isinstance(data, str | PathLike):
+        return _in_memory(data)
+    path = Path(data)
+    suffix = path.suffix.lower()
+    with file_errors(path):
+        path.stat()
+        if path.is_dir():
+            return _zarr(path, group) if is_zarr(path) else open_folder(path, preprocessing)
+        if suffix in hdf5.SUFFIXES or h5py.is_hdf5(path):
+            return _hdf5(path, group)
+    if suffix == ".npy":
+        array = load_npy(path)
+        stored = StoredArray(path.absolute(), "npy", "", array.shape, array.dtype)
+        return ArraySource(str(path), {"0": stored})
+    if suffix == ".npz":
+        members = npz_members(path)
+        if group not in members and group != DEFAULT_GROUP:
+            raise CalispanError(f"{path}: has no array '{group}'. It holds {listing(members)}.")
+        return ArraySource(
+            str(path), members if group == DEFAULT_GROUP else {group: members[group]}
+        )
+    return open_list(path, preprocessing)
+
+
+def _in_memory(data: Any) -> Source:
+    if isinstance(data, Mapping):
+        arrays = {str(name): array for name, array in data.items()}
+    else:
+        arrays = {str(i): x for i, x in enumerate(data if isinstance(data, tuple) else [data])}
+    for name, array in arrays.items():
+        if not (isinstance(array, np.ndarray) or hasattr(array, "rechunk")):
+            raise CalispanError(
+                f"Input {name} is a {type(array).__name__}. Give a path, a NumPy or Dask array "
+                "with samples along its first axis, or a tuple or dict with one array per input."
+            )
+    return ArraySource("arrays", arrays)
+
+
+def _hdf5(path: Path, group: str) -> Source:
+    with hdf5.read_hdf5(path) as file:
+        node = file.get(group, file if group == DEFAULT_GROUP else None)
+        if isinstance(node, h5py.Dataset):
+            found = {node.name.rpartition("/")[2]: node}
+        elif isinstance(node, h5py.Group) and not any(x in node for x in ("0", "1", "run_0")):
+            found = {name: item for name, item in node.items() if isinstance(item, h5py.Dataset)}
+        else:
+            found = {}
+        arrays = {
+            name: StoredArray(path.absolute(), "hdf5", item.name, item.shape or (), item.dtype)
+            for name, item in found.items()
+        }
+    return ArraySource(str(path), arrays) if arrays else open_one_hdf5(path, group)
+
+
+def _zarr(path: Path, group: str) -> Source:
+    import zarr
+
+    with zarr_errors(path):
+        node = zarr.open(path, mode="r")
+        if "calispan_format" in node.attrs:
+            raise CalispanError(f"{path}: holds recorded runs, not samples. Give the dataset.")
+        if isinstance(node, zarr.Group) and (group != DEFAULT_GROUP or group in node):
+            if group not in node:
+                raise CalispanError(f"{path}: has no '{group}'. It holds {listing(node)}.")
+            node = node[group]
+        found = [node] if isinstance(node, zarr.Array) else list(node.array_values())
+    arrays = {
+        item.basename or "0": StoredArray(
+            path.absolute(), "zarr", item.path, item.shape, item.dtype
+        )
+        for item in sorted(found, key=lambda item: item.path)
+    }
+    return ArraySource(str(path), arrays)
+
+
+def open_folder(path: Path, preprocessing: Preprocessing | None = None) -> Source:
+    """Images from the whole tree, else .npy or raw files from the folder itself."""
+    names = list_folder(path)
+    own = [name for name in names if "/" not in name]
+    raw_count = len(_ending(own, _RAW_SUFFIXES))
+    typed = max(_ending(names, images.SUFFIXES), _ending(own, (".npy",)), key=len)
+    chosen = typed if typed and len(typed) >= raw_count else own
+    if not chosen:
+        raise CalispanError(f"{path}: holds no samples. Expected images, .npy files or raw files.")
+    if len(chosen) < len(names):
+        others = sorted(set(names) - set(chosen))
+        log.info(f"{path}: ignoring {plural(len(others), 'other file')}: {listing(others, 3)}.")
+    records: list[Record] = [(name,) for name in chosen]
+    return FileSource(
+        str(path), path.absolute(), records, len(records), _decoder(records, preprocessing)
+    )
+
+
+def open_list(path: Path, preprocessing: Preprocessing | None = None) -> Source:
+    folder, records = read_list(path)
+    decoder = _decoder(records, preprocessing)
+    return FileSource(str(path), folder, records, len(records), decoder, path.absolute())
+
+
+def _decoder(records: Sequence[Record], preprocessing: Preprocessing | None) -> Decoder:
+    names = [name for record in records for name in record]
+    if len(_ending(names, images.SUFFIXES)) == len(names) == len(records):
+        preprocessing = preprocessing or Preprocessing()
+        return ImageDecoder(preprocessing, preprocessing.layout or "nhwc")
+    return NumpyDecoder() if len(_ending(names, (".npy",))) == len(names) else RawDecoder()
+
+
+def _ending(names: Sequence[str], suffixes: tuple[str, ...]) -> list[str]:
+    return [name for name in names if name.lower().endswith(suffixes)]
