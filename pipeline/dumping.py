@@ -9,9 +9,8 @@ from calispan.tasks.datasets import DataLike, open_dataset
 from calispan.tasks.errors import CalispanError
 from calispan.tasks.formats import nnkit
 from calispan.tasks.formats.nnkit import NamedTensor
-from calispan.tasks.observer import Observer
 from calispan.tasks.record import running
-from calispan.tasks.runtimes import ModelLike, load_model, read_content
+from calispan.tasks.runtimes import ModelLike, load_model, open_session, read_content
 
 
 def dump(
@@ -33,10 +32,10 @@ def dump(
         dataset.check_index("sample", sample, dataset.source.count)
         raise CalispanError(f"Sample {sample} is left out by --limit or --exclude. Choose another.")
     (loaded,) = dataset.chunk([sample]).load()
-    observer = Observer(model, read_content(model), expose_all=True)
+    session = open_session(model, read_content(model), range(len(model.tensors)), reduce=False)
     with running(model, dataset, sample):
-        observer.observe(loaded.tensors)
-    tensors = [(t.label, observer.tensor(i).copy()) for i, t in enumerate(model.tensors)]
+        session.run(loaded.tensors)
+    tensors = [(t.label, session.tensor(i).copy()) for i, t in enumerate(model.tensors)]
     if target:
         publish_one(target, partial(nnkit.write, tensors))
     return tensors

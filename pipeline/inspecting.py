@@ -11,6 +11,7 @@ from calispan.tasks import hdf5
 from calispan.tasks.datasets import open_dataset
 from calispan.tasks.datasets.dataset import Dataset
 from calispan.tasks.errors import file_errors
+from calispan.tasks.exports.ranges_json import read_ranges
 from calispan.tasks.formats import nnkit, read_runs, zarr_store
 from calispan.tasks.runs import Runs
 from calispan.tasks.runtimes import MODEL_SUFFIXES, ModelLike, load_model
@@ -38,6 +39,14 @@ def _summarise(path: Path, model: ModelLike | None, group: str) -> Summary:
         return _model(load_model(path))
     if suffix in (".bin", ".ommd"):
         return _runs(read_runs(path, model))
+    if suffix == ".json":
+        ranges = read_ranges(path)
+        return {
+            "kind": "ranges",
+            "method": ranges.method,
+            "runs": ranges.runs,
+            "tensors": ranges.rows(),
+        }
     if zarr_store.is_run_store(path):
         finished = not zarr_store.is_unfinished(path)
         if not zarr_store.holds_runs(path):

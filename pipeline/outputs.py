@@ -102,7 +102,7 @@ def checked_output(path: PathArg, overwrite: bool, inputs: Iterable[Path]) -> Ou
 
 def job_inputs(dataset: Dataset | None, model: Model | None) -> Iterable[Path]:
     if model:
-        yield model.path
+        yield from (model.path, *model.weight_files)
     if dataset:
         yield from dataset.source.paths()
 

@@ -112,6 +112,7 @@ def _run(job: Plan, where: Scheduler, progress: bool, saved: SavedChunks | None 
 
     graph, rows_of = job.chunk_graph(chunks, not isinstance(where, Local), saved)
     shared = [*islice(job.dataset.source.paths(), 1), *([saved.folder] if saved else [])]
+    shared += job.model.weight_files if job.model else ()
     with show_progress(progress, "Recording", len(runs), int(done.sum())) as advance:
 
         def receive(key: Key, part: Runs) -> None:

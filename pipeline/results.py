@@ -10,8 +10,9 @@ from calispan.pipeline.outputs import Output, PathArg
 from calispan.pipeline.publish import publish
 from calispan.tasks.errors import CalispanError
 from calispan.tasks.formats import format_of, read_runs
-from calispan.tasks.matching import check_same_model, merge_runs
+from calispan.tasks.matching import check_same_model, merge_runs, name_tensors
 from calispan.tasks.runs import Runs
+from calispan.tasks.runtimes import ModelLike, load_model
 
 Paths = PathArg | Iterable[PathArg]
 RunsLike = Runs | PathArg
@@ -47,6 +48,17 @@ def merge(
     merged = replace(merged, arrays=dict(merged.arrays))  # Loaded, as its store may be replaced.
     publish(targets, partial(write_result, merged))
     return merged
+
+
+def load_runs(runs: RunsLike, model: ModelLike | None) -> Runs:
+    """Runs to analyse: at least one, named by the model if there is one."""
+    if not isinstance(runs, Runs):
+        loaded = read_runs(runs, model)
+    else:
+        loaded = runs if model is None else name_tensors(runs, "these runs", load_model(model))
+    if not len(loaded) or not loaded.tensors:
+        raise CalispanError(f"{runs}: holds no observed tensor. Record some samples first.")
+    return loaded
 
 
 def result_outputs(paths: Paths, append: bool, overwrite: bool) -> list[Output]:

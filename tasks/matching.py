@@ -43,7 +43,7 @@ def name_tensors(runs: Runs, label: str, model: Model) -> Runs:
     problem = _difference(runs, label, reference, model.label)
     if problem:
         raise CalispanError(
-            f"{label}: its runs are not of {model.label}: {problem}. "
+            f"{label}: not recorded from {model.label}: {problem}. "
             "Give the very model file that was recorded."
         )
     return with_tensors(runs, model.tensors)

@@ -2,7 +2,7 @@
 
 import click
 
-from calispan.pipeline.cli import data_commands, run_commands
+from calispan.pipeline.cli import data_commands, range_commands, run_commands
 from calispan.pipeline.cli.console import run_program
 
 
@@ -12,7 +12,7 @@ def cli() -> None:
     """Calibrate neural networks for int8: record each tensor's range over sample data."""
 
 
-for command in (*run_commands.COMMANDS, *data_commands.COMMANDS):
+for command in (*run_commands.COMMANDS, *range_commands.COMMANDS, *data_commands.COMMANDS):
     cli.add_command(command)
 
 

@@ -12,6 +12,7 @@ from calispan.tasks.errors import log
 
 Command = Callable[..., None]
 Decorator = Callable[[Command], Command]
+METHODS = ("minmax", "percentile", "moving-average")
 COUNT = click.IntRange(min=1)
 
 
@@ -21,7 +22,10 @@ def combine(*decorators: Decorator) -> Decorator:
 
 def model_option(required: bool = False) -> Decorator:
     return click.option(
-        "--model", metavar="FILE", required=required, help="A float .tflite or .circle model."
+        "--model",
+        metavar="FILE",
+        required=required,
+        help="A float .tflite, .circle or .onnx model.",
     )
 
 

@@ -1,6 +1,8 @@
 from .pipeline.converting import write_dataset as write_dataset
 from .pipeline.demo import demo as demo
 from .pipeline.dumping import dump as dump
+from .pipeline.estimating import estimate_ranges as estimate_ranges
+from .pipeline.exporting import export_ranges as export_ranges
 from .pipeline.inspecting import inspect as inspect
 from .pipeline.packing import lazy_array as lazy_array
 from .pipeline.packing import write_array as write_array
@@ -13,9 +15,11 @@ from .tasks.datasets.dataset import Dataset as Dataset
 from .tasks.datasets.images import Preprocessing as Preprocessing
 from .tasks.errors import CalispanError as CalispanError
 from .tasks.errors import CalispanWarning as CalispanWarning
+from .tasks.exports.ranges_json import read_ranges as read_ranges
 from .tasks.formats import read_runs as read_runs
 from .tasks.formats.nnkit import read_dump as read_dump
 from .tasks.pack import pack as pack
+from .tasks.ranges import Ranges as Ranges
 from .tasks.runs import Runs as Runs
 from .tasks.runtimes import load_model as load_model
 from .tasks.runtimes.model import Model as Model

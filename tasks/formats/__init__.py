@@ -4,8 +4,10 @@ from os import PathLike
 from pathlib import Path
 from typing import Protocol
 
+import h5py
+
 from calispan.tasks import hdf5, zarr_io
-from calispan.tasks.errors import CalispanError, warn
+from calispan.tasks.errors import CalispanError, file_errors, warn
 from calispan.tasks.formats import minmax_hdf5, ommd, zarr_store
 from calispan.tasks.matching import name_tensors
 from calispan.tasks.runs import Runs
@@ -43,7 +45,8 @@ def read_runs(
     With `recover`, a cut-off OMMD file gives its whole runs.
     """
     path = Path(path)
-    result_format = format_of(path)
+    with file_errors(path):
+        result_format = minmax_hdf5 if h5py.is_hdf5(path) else format_of(path)
     runs = ommd.read(path, recover) if result_format is ommd else result_format.read(path)
     if zarr_store.is_unfinished(zarr_store.locate(path)):
         warn(

@@ -5,29 +5,34 @@ from collections.abc import Collection
 from os import PathLike
 from pathlib import Path
 
-from calispan.tasks.errors import CalispanError, file_errors
+from calispan.tasks.errors import CalispanError, file_errors, require
 from calispan.tasks.runtimes.model import Model, Session
 
 ModelLike = Model | str | PathLike[str]
-MODEL_SUFFIXES = (".tflite", ".circle")
+MODEL_SUFFIXES = (".tflite", ".circle", ".onnx")
 
 
 def load_model(model: ModelLike) -> Model:
-    """Describe a .tflite or .circle file."""
+    """Describe a .tflite, .circle or .onnx file."""
     if isinstance(model, Model):
         return model
-    from calispan.tasks.runtimes.litert.describe import describe
-
     path = Path(model)
     with file_errors(path):
-        return describe(path, path.read_bytes())
+        content = path.read_bytes()
+    if path.suffix.lower() == ".onnx":
+        require("onnxruntime", "onnx")
+        require("onnx", "onnx")
+        from calispan.tasks.runtimes.onnx.describe import describe
+    else:
+        from calispan.tasks.runtimes.litert.describe import describe
+    return describe(path, content)
 
 
 def read_content(model: Model) -> bytes:
     """The bytes of the very file that `model` describes."""
     with file_errors(model.label):
         content = model.path.read_bytes()
-    if hashlib.sha256(content).hexdigest() != model.digest:
+    if hashlib.sha256(content).hexdigest() != model.file_digest:
         raise CalispanError(f"{model.label}: changed after it was loaded. Start the job again.")
     return content
 
@@ -36,9 +41,14 @@ def open_session(
     model: Model, content: bytes, exposed: Collection[int] = (), reduce: bool = True
 ) -> Session:
     """A session that keeps the `exposed` columns whole, and may reduce all in the graph."""
-    from calispan.tasks.runtimes.litert.session import LiteRtSession
-
     try:
+        if model.format == "onnx":
+            require("onnxruntime", "onnx")
+            from calispan.tasks.runtimes.onnx.session import OnnxSession
+
+            return OnnxSession(model, content, exposed, reduce)
+        from calispan.tasks.runtimes.litert.session import LiteRtSession
+
         return LiteRtSession(model, content, exposed, reduce)
     except (RuntimeError, ValueError) as error:
         raise CalispanError(

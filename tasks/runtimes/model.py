@@ -20,12 +20,15 @@ class Model:
     path: Path
     format: str
     digest: str
+    """The file's SHA-256, extended by those of any weight files."""
+    file_digest: str
     inputs: tuple[InputSpec, ...]
     tensors: tuple[Tensor, ...]
     outputs: tuple[str, ...]
     operators: int
     skipped: int
     """How many inputs and operator outputs are not floats, and so are not observed."""
+    weight_files: tuple[Path, ...] = ()
     copied_outputs: int = 0
     """How many outputs repeat an input or another output."""
     refusal: str = ""
@@ -54,7 +57,10 @@ class Session(Protocol):
         """Each column's minimum, maximum and sum in the last run, as three rows."""
 
     def tensor(self, column: int) -> NDArray[Any]:
-        """An exposed column's values. Drop the array before the next run."""
+        """An exposed column's values; in its own shape unless the session reduces.
+
+        Drop the array before the next run.
+        """
 
     def outputs(self) -> list[NDArray[Any]]:
         """The model's own outputs."""

@@ -44,5 +44,5 @@ def test_a_model_names_the_keys(cnn, calib, tmp_path):
     assert named.tensors == recorded.tensors
     assert entries(named) == entries(recorded)
     for length in (2, 9):
-        with refused("its runs are not of"):
+        with refused("not recorded from"):
             calispan.read_runs("runs.bin", models.chain(tmp_path / "m.tflite", ["NEG"] * length))

@@ -10,6 +10,7 @@ import numpy as np
 from calispan.tasks.errors import listing, plural
 from calispan.tasks.runtimes.litert import flatbuffer
 from calispan.tasks.runtimes.litert.flatbuffer import DTYPES, Op, Type, opcode, operator_name, text
+from calispan.tasks.runtimes.litert.lowering import LOWERED
 from calispan.tasks.runtimes.model import Model
 from calispan.tasks.tensors import InputSpec, Tensor, TensorKey
 
@@ -22,11 +23,13 @@ def describe(path: Path, content: bytes) -> Model:
     tree = flatbuffer.parse(content, str(path))
     graph = tree.subgraphs[0]
     observed = observed_tensors(tree)
+    digest = hashlib.sha256(content).hexdigest()
     return Model(
         label=str(path),
         path=path.absolute(),
         format=flatbuffer.FORMATS[content[4:8]],
-        digest=hashlib.sha256(content).hexdigest(),
+        digest=digest,
+        file_digest=digest,
         inputs=tuple(_input_spec(graph.tensors[index]) for index in graph.inputs),
         tensors=tuple(tensor for tensor, _ in observed),
         outputs=tuple(text(graph.tensors[index].name) for index in graph.outputs),
@@ -87,7 +90,7 @@ def _circle_only(tree: Any) -> str:
     found = set()
     for graph in tree.subgraphs:
         for operator in graph.operators:
-            if opcode(tree, operator) < 0:
+            if opcode(tree, operator) < 0 and operator_name(tree, operator) not in LOWERED:
                 found.add(f"the operator {operator_name(tree, operator)}")
             if getattr(operator.builtinOptions, "weightsFormat", 0) == _SHUFFLED_FLOAT_WEIGHTS:
                 found.add("FULLY_CONNECTED with shuffled weights")

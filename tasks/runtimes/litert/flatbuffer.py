@@ -46,7 +46,7 @@ def schema_class(content: bytes, name: str) -> Any:
 def parse(content: bytes, label: str) -> Any:
     """The model's tree, with no list left as None and every opcode in `builtinCode`."""
     if content[4:8] not in FORMATS:
-        raise CalispanError(f"{label}: not a model. Give a .tflite or .circle file.")
+        raise CalispanError(f"{label}: not a model. Give a .tflite, .circle or .onnx file.")
     if len(content) > MAX_BYTES:
         raise CalispanError(f"{label}: larger than the 2 GB limit for .tflite and .circle models.")
     try:

@@ -7,6 +7,7 @@ import numpy as np
 from calispan.tasks.runtimes.litert.describe import FLOAT_TYPES
 from calispan.tasks.runtimes.litert.editor import GraphEditor
 from calispan.tasks.runtimes.litert.flatbuffer import Op, Type, constant_value, opcode
+from calispan.tasks.runtimes.litert.lowering import lower_circle_operators
 
 
 def make_runnable(tree: Any) -> None:
@@ -19,6 +20,7 @@ def make_runnable(tree: Any) -> None:
             if tensor.type in FLOAT_TYPES:
                 tensor.quantization = None  # ONE's fake-quantized weights carry scales.
     fold_float16_weights(tree)
+    lower_circle_operators(tree)
 
 
 def fold_float16_weights(tree: Any) -> None:

@@ -12,7 +12,7 @@ from tests.helpers import FLT_MAX, entries, f32, random_samples, warned, write_d
 from tests.references import one_minmax, parse_ommd
 
 
-@pytest.fixture(params=["m.tflite", "m.circle"])
+@pytest.fixture(params=["m.tflite", "m.circle", "m.onnx"])
 def chain(request):
     return lambda *arguments, **options: models.chain(Path(request.param), *arguments, **options)
 
@@ -78,3 +78,19 @@ def test_sessions_are_built_once_per_worker(chain, monkeypatch):
         masked = write_dataset("x.h5", f32([[-FLT_MAX, 2, 3, 4]]) * 20)
         calispan.record(masked, model, workers=1, chunk_size=2)
     assert len(built) == 3
+
+
+def test_a_mask_is_ignored_and_other_huge_values_are_flagged(chain):
+    model = chain(["ABS"])
+    with warned("-FLT_MAX"):
+        runs = calispan.record(np.array([[0, -FLT_MAX, 1, 2]], "f4"), model)
+    assert calispan.estimate_ranges(runs)["t0"] == (0, 2)
+    runs = calispan.record(np.array([[0, -1e9, 1, 2]], "f4"), model)
+    assert calispan.estimate_ranges(runs).flags[0] == "absurdly wide"
+
+
+def test_any_scheduler_gives_the_same_bytes(chain):
+    samples, model = random_samples(37, (1, 4)), chain(["EXP", "SQRT"])
+    calispan.record(samples, model, "a.bin", scheduler="sync", chunk_size=37)
+    calispan.record(samples, model, "b.bin", scheduler="processes", chunk_size=5, workers=2)
+    assert Path("a.bin").read_bytes() == Path("b.bin").read_bytes()

@@ -1,0 +1,1 @@
+"""Ranges in the formats that quantizers load, one module each."""

@@ -1,0 +1,1 @@
+"""Ways to turn runs into one range per tensor."""

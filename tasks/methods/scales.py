@@ -1,0 +1,21 @@
+"""A range's scale and zero point, by the arithmetic of ONE's quantizer."""
+
+import math
+
+import numpy as np
+
+DTYPES = ("uint8", "int8", "int16")
+
+
+def scale_and_zero_point(minimum: float, maximum: float, dtype: str) -> tuple[float, int]:
+    """uint8 and int8 are asymmetric, 128 apart; int16 is symmetric."""
+    low, high = min(0.0, float(minimum)), max(0.0, float(maximum))
+    if dtype == "int16":
+        return float(np.float32(max(max(-low, high) / 32767, 1e-8))), 0
+    scale = (high - low) / 255
+    if scale < 1e-5:
+        scale = 1e-5
+        zero = -low / scale
+    else:
+        zero = 255 if maximum < 0 else float(np.float32(-low / scale))
+    return float(np.float32(scale)), math.floor(zero + 0.5) - (128 if dtype == "int8" else 0)

@@ -1,0 +1,1 @@
+"""Run .onnx models on ONNX Runtime."""

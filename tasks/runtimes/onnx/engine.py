@@ -1,0 +1,37 @@
+"""Start ONNX Runtime on one thread."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import onnxruntime
+
+_FATAL_ONLY = 4  # Failures are raised, and need not be logged as well.
+
+
+def start_session(proto: Any, folder: Path, optimise: bool = True) -> Any:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = options.inter_op_num_threads = 1
+    options.log_severity_level = _FATAL_ONLY
+    # A plan is kept for every shape met, which grows without bound when lengths vary.
+    options.enable_mem_pattern = not any(
+        axis.dim_value <= 0 for x in proto.graph.input for axis in x.type.tensor_type.shape.dim[1:]
+    )
+    if not optimise:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    key = "session.model_external_initializers_file_folder_path"
+    options.add_session_config_entry(key, str(folder))
+    with runtime_errors():
+        return onnxruntime.InferenceSession(
+            proto.SerializeToString(), options, ["CPUExecutionProvider"], enable_fallback=False
+        )
+
+
+@contextmanager
+def runtime_errors() -> Iterator[None]:
+    """ONNX Runtime's exceptions share no base class."""
+    try:
+        yield
+    except Exception as error:
+        raise RuntimeError(" ".join(str(error).split())) from error
