@@ -1,13 +1,12 @@
 """Keep a job's state in its run store, so that it resumes and publishes each output once."""
 
+import hashlib
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from pathlib import Path
-
-from dask.tokenize import tokenize
 
 from calispan.pipeline.outputs import Output
 from calispan.pipeline.publish import commit, flush, locked, remove, stage
@@ -41,7 +40,7 @@ class Checkpoint:
     def __init__(self, store: Output, fingerprint: Mapping[str, str]) -> None:
         self.store = store
         self._folder = store.target / UNFINISHED
-        self._token = tokenize(dict(fingerprint))[:16]
+        self._token = hashlib.sha256(repr(sorted(fingerprint.items())).encode()).hexdigest()[:16]
         # Named for the job, so that a dead job's workers cannot save into another's.
         self.chunks = SavedChunks(self._folder / f"chunks-{self._token}")
         self._state = _State(dict(fingerprint))

@@ -100,8 +100,13 @@ def _runs(runs: Runs) -> Summary:
             runs.tensors, lowest, highest, runs.observed.sum(axis=0), strict=True
         )
     ]
-    digest = runs.model_digest or None
-    return {"kind": "runs", "runs": len(runs), "model_digest": digest, "tensors": tensors}
+    return {
+        "kind": "runs",
+        "runs": len(runs),
+        "model_digest": runs.model_digest or None,
+        "histograms": bool(runs.histograms),
+        "tensors": tensors,
+    }
 
 
 def _input(spec: InputSpec) -> Summary:

@@ -15,8 +15,8 @@ from dask.system import cpu_count
 from dask.typing import Key
 
 from calispan.tasks.errors import ResourceError, at_least
-from calispan.tasks.observer import release_observer
 from calispan.tasks.stopping import stop_when
+from calispan.tasks.worker import release_worker
 
 Graph = Mapping[Key, Any]
 Receiver = Callable[[Key, Any], object]
@@ -58,7 +58,7 @@ def _this_thread(workers: int) -> Iterator[Executor]:
     try:
         yield synchronous_executor
     finally:
-        release_observer()
+        release_worker()
 
 
 @contextmanager

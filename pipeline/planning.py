@@ -29,6 +29,7 @@ class Plan:
     dataset: Dataset
     model: Model | None
     chunk_size: int
+    histograms: bool = False
 
     @property
     def chunks(self) -> list[range]:
@@ -57,7 +58,11 @@ class Plan:
     @cached_property
     def fingerprint(self) -> dict[str, str]:
         """Everything that decides the result, part by part. Chunks and workers do not."""
-        return {**self.dataset.fingerprint(), "model": self.model.digest if self.model else ""}
+        return {
+            **self.dataset.fingerprint(),
+            "model": self.model.digest if self.model else "",
+            "options": "histograms" if self.histograms else "",
+        }
 
     def chunk_graph(
         self, chunks: list[range], send_model: bool, saved: SavedChunks | None = None
@@ -75,7 +80,7 @@ class Plan:
         rows_of: dict[Key, range] = {}
         for rows, chunk in zip(chunks, chunk_arguments(self.dataset, chunks, graph), strict=True):
             key = (f"record-{token}", rows.start, rows.stop)
-            task = Task(key, record_chunk, chunk, self.model, content)
+            task = Task(key, record_chunk, chunk, self.model, content, self.histograms)
             graph[key] = Task(key, saved.save, rows, task) if saved else task
             rows_of[key] = rows
         return graph, rows_of
@@ -85,6 +90,7 @@ def plan(
     data: DataLike,
     model: ModelLike | None = None,
     *,
+    histograms: bool = False,
     chunk_size: int | None = None,
     workers: int | None = None,
 ) -> Plan:
@@ -98,4 +104,5 @@ def plan(
             f"{dataset.source.label}: has no float input to record. "
             "Give --model to record the tensors that it computes."
         )
-    return Plan(dataset, loaded, chunk_size or default_chunk_size(dataset, workers, bool(loaded)))
+    chunk_size = chunk_size or default_chunk_size(dataset, workers, bool(loaded))
+    return Plan(dataset, loaded, chunk_size, histograms)

@@ -5,11 +5,10 @@ from functools import cache, partial
 from itertools import islice
 from typing import Any
 
-import numpy as np
 from dask.typing import Key
 
 from calispan.pipeline.checkpoint import open_checkpoint
-from calispan.pipeline.chunks import split
+from calispan.pipeline.collecting import Collector
 from calispan.pipeline.findings import report_model, report_values
 from calispan.pipeline.local import run_locally
 from calispan.pipeline.outputs import Output, job_inputs
@@ -21,8 +20,7 @@ from calispan.pipeline.schedulers import Local, Scheduler, open_scheduler
 from calispan.tasks.datasets import DataLike, open_dataset
 from calispan.tasks.errors import log, plural
 from calispan.tasks.formats import read_runs
-from calispan.tasks.record import unrecorded
-from calispan.tasks.runs import Runs, put_rows, take_rows
+from calispan.tasks.runs import Runs, take_rows
 from calispan.tasks.runtimes import ModelLike, load_model
 from calispan.tasks.saved_chunks import SavedChunks
 
@@ -32,6 +30,7 @@ def record(
     model: ModelLike | None = None,
     outputs: Paths = (),
     *,
+    histograms: bool = False,
     append: bool = False,
     overwrite: bool = False,
     chunk_size: int | None = None,
@@ -43,8 +42,9 @@ def record(
 
     Without a model, the dataset's own tensors are recorded. The new runs are returned, and
     written to each output in the format that its suffix picks. With a .zarr among the outputs,
-    an interrupted job resumes. `scheduler` is "sync", "threads", "processes", a cluster's address
-    or a Client; by default it is the current Client, if there is one.
+    an interrupted job resumes. `histograms` also counts all values; of the formats, only the
+    .zarr store keeps them. `scheduler` is "sync", "threads", "processes", a cluster's address or a
+    Client; by default it is the current Client, if there is one.
     """
     targets = result_outputs(outputs, append, overwrite)
     model = None if model is None else load_model(model)
@@ -52,7 +52,9 @@ def record(
     for output in targets:
         output.check_place(job_inputs(dataset, model))
     with open_scheduler(scheduler, workers, dataset) as where:
-        job = plan(dataset, model, chunk_size=chunk_size, workers=where.workers)
+        job = plan(
+            dataset, model, histograms=histograms, chunk_size=chunk_size, workers=where.workers
+        )
         if any(output.is_store for output in targets):
             runs = _record_resumably(job, targets, where, progress)
         else:
@@ -95,29 +97,24 @@ def _first_run(job: Plan) -> Runs:
 
 def _run(job: Plan, where: Scheduler, progress: bool, saved: SavedChunks | None = None) -> Runs:
     report_model(job)
-    runs = unrecorded(job.dataset, job.model)
-    done = np.zeros(len(runs), bool)
-    for rows, part in saved.restore(runs) if saved else ():
-        put_rows(runs, rows.start, part)
-        done[rows.start : rows.stop] = True
-    gaps = np.flatnonzero(np.diff(done, prepend=True, append=True)).reshape(-1, 2).tolist()
-    chunks = [rows for gap in gaps for rows in split(range(*gap), job.chunk_size)]
-    if done.any():
+    collector = Collector(job, saved)
+    chunks = collector.missing()
+    if collector.done:
         log.info(
-            f"Resuming: {done.sum():,} of {plural(len(runs), 'sample')} are saved, "
+            f"Resuming: {collector.done:,} of {plural(len(job.dataset), 'sample')} are saved, "
             f"{plural(len(chunks), 'chunk')} to do."
         )
     if not chunks:
-        return runs
+        return collector.result()
 
     graph, rows_of = job.chunk_graph(chunks, not isinstance(where, Local), saved)
     shared = [*islice(job.dataset.source.paths(), 1), *([saved.folder] if saved else [])]
     shared += job.model.weight_files if job.model else ()
-    with show_progress(progress, "Recording", len(runs), int(done.sum())) as advance:
+    with show_progress(progress, "Recording", len(job.dataset), collector.done) as advance:
 
         def receive(key: Key, part: Runs) -> None:
-            put_rows(runs, rows_of[key].start, part)
+            collector.add(rows_of[key], part)
             advance(len(part))
 
         where.run(graph, rows_of, receive, shared)
-    return runs
+    return collector.result()

@@ -93,3 +93,9 @@ def _check_joinable(output: Output, runs: Runs) -> None:
     earlier = format_of(output.path).read(output.path)
     dict(earlier.arrays)  # Loads a store's tables, to find any damage now.
     check_same_model(earlier, str(output.path), runs, "this job")
+    if output.is_store and bool(earlier.histograms) != bool(runs.histograms):
+        has, remedy = ("", "with") if earlier.histograms else ("no ", "without")
+        raise CalispanError(
+            f"{output.path}: has {has}histograms, and they must cover all of its runs or none. "
+            f"Record {remedy} --histograms, or use another store."
+        )

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from calispan.tasks.errors import CalispanError, listing
+from calispan.tasks.errors import CalispanError, listing, warn
 from calispan.tasks.runs import EXTREMES, TABLES, Runs, blank_runs, concatenate
 from calispan.tasks.runtimes.model import Model
 from calispan.tasks.tensors import Tensor, TensorKey
@@ -25,6 +25,9 @@ def merge_runs(parts: Sequence[Runs], labels: Sequence[str]) -> Runs:
         other = digests[0] if i in digests[1:] else best
         if i != other:
             check_same_model(part, labels[i], parts[other], labels[other])
+    uncounted = [label for label, part in zip(labels, parts, strict=True) if not part.histograms]
+    if 0 < len(uncounted) < len(parts):
+        warn(f"The merged runs have no histograms, since {listing(uncounted)} had none.")
     tensors = parts[best].tensors
     if not parts[best].named:
         tensors = tuple(sorted({tensor for part in parts for tensor in part.tensors}))
@@ -105,4 +108,4 @@ def with_tensors(runs: Runs, tensors: Sequence[Tensor]) -> Runs:
         table = np.full((len(runs), len(tensors)), missing, arrays[name].dtype)
         table[:, present] = arrays[name][:, [wanted[i] for i in present]]
         arrays[name] = table
-    return Runs(tuple(tensors), arrays)
+    return Runs(tuple(tensors), arrays, runs.histograms and runs.histograms.take(wanted))

@@ -1,6 +1,5 @@
 """Get one sample's exact extremes from a model, as cheaply as that sample allows."""
 
-import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,13 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from calispan.tasks.minmax import FLT_MAX, Extremes, exact_extremes, trusted
-from calispan.tasks.runtimes import open_session, read_content
+from calispan.tasks.runtimes import open_session
 from calispan.tasks.runtimes.model import Model, Session
 
 # After this many rebuilds, the exact session exposes every tensor and is never built again.
 _MAX_REBUILDS = 3
-
-_worker = threading.local()
 
 
 class Observer:
@@ -61,15 +58,3 @@ class Observer:
             self._exact = open_session(self.model, self._content, exposed)
             self._exposed = exposed
         return self._exact
-
-
-def worker_observer(model: Model, content: bytes | None, expose_all: bool = False) -> Observer:
-    """This thread's observer, built on first use. Without `content`, the model's file is read."""
-    observer: Observer | None = getattr(_worker, "observer", None)
-    if not observer or (observer.model.digest, observer.expose_all) != (model.digest, expose_all):
-        observer = _worker.observer = Observer(model, content or read_content(model), expose_all)
-    return observer
-
-
-def release_observer() -> None:
-    _worker.observer = None

@@ -2,17 +2,23 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from calispan.tasks.datasets.dataset import Batch, Dataset
 from calispan.tasks.errors import CalispanError
 from calispan.tasks.minmax import Extremes, exact_extremes, quick_extremes, trusted
-from calispan.tasks.observer import Observer, worker_observer
+from calispan.tasks.observer import Observer
 from calispan.tasks.runs import EXTREMES, TABLES, Runs, blank_runs
 from calispan.tasks.runtimes.model import Model
 from calispan.tasks.stopping import check_not_stopped
 from calispan.tasks.tensors import input_tensor
+from calispan.tasks.worker import worker_counter, worker_observer
+
+if TYPE_CHECKING:
+    from calispan.tasks.counting import Counter
 
 
 def unrecorded(dataset: Dataset, model: Model | None) -> Runs:
@@ -24,25 +30,35 @@ def unrecorded(dataset: Dataset, model: Model | None) -> Runs:
     return blank_runs(tensors, dataset.samples, label)
 
 
-def record_chunk(chunk: Dataset, model: Model | None, content: bytes | None = None) -> Runs:
+def record_chunk(
+    chunk: Dataset, model: Model | None, content: bytes | None = None, histograms: bool = False
+) -> Runs:
     runs = unrecorded(chunk, model)
-    observer = worker_observer(model, content) if model else None
+    observer = worker_observer(model, content, expose_all=histograms) if model else None
+    counter = worker_counter(len(runs.tensors)) if histograms else None
     start = 0
     for batch in chunk.batches():
         check_not_stopped()
         runs.arrays["file"][start : start + len(batch.files)] = batch.files
         if observer:
-            _record_model(runs, start, batch, chunk, observer)
+            _record_model(runs, start, batch, chunk, observer, counter)
         else:
-            _record_data(runs, start, batch)
+            _record_data(runs, start, batch, counter)
         start += len(batch.files)
     for name in EXTREMES:
         # Turns -0.0 into 0.0: which of the two a reduction returns depends on its order.
         np.add(runs.arrays[name], 0, out=runs.arrays[name])
-    return runs
+    return replace(runs, histograms=counter.drain() if counter else None)
 
 
-def _record_model(runs: Runs, start: int, batch: Batch, chunk: Dataset, observer: Observer) -> None:
+def _record_model(
+    runs: Runs,
+    start: int,
+    batch: Batch,
+    chunk: Dataset,
+    observer: Observer,
+    counter: "Counter | None",
+) -> None:
     minima, maxima = runs.minima, runs.maxima
     for offset in range(len(batch.files)):
         check_not_stopped()
@@ -52,9 +68,12 @@ def _record_model(runs: Runs, start: int, batch: Batch, chunk: Dataset, observer
         minima[row], maxima[row] = plain[0], plain[1]
         for column, extremes in corrections.items():
             _correct(runs, row, column, extremes)
+        if counter:
+            for column in range(len(runs.tensors)):
+                counter.add(column, observer.tensor(column))
 
 
-def _record_data(runs: Runs, start: int, batch: Batch) -> None:
+def _record_data(runs: Runs, start: int, batch: Batch, counter: "Counter | None") -> None:
     rows = slice(start, start + len(batch.files))
     for column, tensor in enumerate(runs.tensors):
         block = batch.blocks[tensor.key.position]
@@ -62,6 +81,8 @@ def _record_data(runs: Runs, start: int, batch: Batch) -> None:
         runs.minima[rows, column], runs.maxima[rows, column] = plain
         for offset in np.flatnonzero(~trusted(plain)).tolist():
             _correct(runs, start + offset, column, exact_extremes(block[offset, ...]))
+        if counter:
+            counter.add(column, block)
 
 
 def _correct(runs: Runs, row: int, column: int, extremes: Extremes) -> None:

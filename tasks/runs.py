@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from calispan.tasks.errors import plural
+from calispan.tasks.histograms import Histograms
 from calispan.tasks.tensors import Tensor
 
 # One cell per run and tensor. A count of -1 means that the format did not keep it.
@@ -24,6 +25,8 @@ class Runs:
 
     tensors: tuple[Tensor, ...]
     arrays: Mapping[str, NDArray[Any]]
+    histograms: Histograms | None = None
+    """Each tensor's values over all of these runs, if they were counted."""
 
     @property
     def minima(self) -> NDArray[np.float32]:
@@ -49,6 +52,12 @@ class Runs:
     def samples(self) -> NDArray[np.int64]:
         """Each run's index in its dataset or, for ONE's formats, in its result file."""
         return self.arrays["sample"]
+
+    @property
+    def indices(self) -> NDArray[np.int64]:
+        """What `exclude` calls each run: its sample's index or, if those repeat, its place."""
+        repeated = len(np.unique(self.samples)) < len(self)
+        return np.arange(len(self)) if repeated else self.samples
 
     @property
     def model_digest(self) -> str:
@@ -99,11 +108,14 @@ def put_rows(target: Runs, start: int, part: Runs) -> None:
 
 
 def take_rows(runs: Runs, rows: Any) -> Runs:
-    return Runs(runs.tensors, {name: values[rows] for name, values in runs.arrays.items()})
+    """Some of the runs. Histograms are sums over all of them, so a part has none."""
+    arrays = {name: values[rows] for name, values in runs.arrays.items()}
+    whole = np.array_equal(np.sort(np.arange(len(runs))[rows]), np.arange(len(runs)))
+    return Runs(runs.tensors, arrays, runs.histograms if whole else None)
 
 
 def concatenate(parts: Sequence[Runs]) -> Runs:
-    """Join runs that have the same tensors."""
+    """Join runs that have the same tensors. Histograms are kept only if every part has them."""
     if len(parts) == 1:
         return parts[0]
     whole = blank_runs(parts[0].tensors, np.concatenate([part.samples for part in parts]))
@@ -111,7 +123,10 @@ def concatenate(parts: Sequence[Runs]) -> Runs:
     for part in parts:
         put_rows(whole, start, part)
         start += len(part)
-    return whole
+    counted = [part.histograms for part in parts if part.histograms]
+    if len(counted) < len(parts):
+        return whole
+    return replace(whole, histograms=sum(counted, Histograms.empty()))
 
 
 def envelope(runs: Runs) -> Runs:

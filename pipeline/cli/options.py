@@ -12,7 +12,6 @@ from calispan.tasks.errors import log
 
 Command = Callable[..., None]
 Decorator = Callable[[Command], Command]
-METHODS = ("minmax", "percentile", "moving-average")
 COUNT = click.IntRange(min=1)
 
 
@@ -54,9 +53,12 @@ result_options = combine(
     click.option("--append", is_flag=True, help="Add the runs to existing outputs."),
     overwrite_option,
 )
+workers_option = click.option(
+    "--workers", type=COUNT, metavar="N", help="[default: the cores available]"
+)
 parallel_options = combine(
     chunk_option,
-    click.option("--workers", type=COUNT, metavar="N", help="[default: the cores available]"),
+    workers_option,
     click.option(
         "--scheduler",
         metavar="NAME",
@@ -76,8 +78,39 @@ def choice(*names: str) -> click.Choice[str]:
     return click.Choice(names, case_sensitive=False)
 
 
+def _corrections(context: Any, option: Any, texts: list[str]) -> dict[str, tuple[float, float]]:
+    corrections = {}
+    for text in texts:
+        name, _, ends = text.rpartition("=")
+        values = numbers(context, option, ends) or []
+        if not name or len(values) != 2:
+            raise click.BadParameter(f"'{text}' is not NAME=MIN,MAX.")
+        corrections[name.strip()] = (values[0], values[1])
+    return corrections
+
+
+method_options = combine(
+    click.option("--min-percentile", type=float, metavar="P", help="[default: 1; of values, 0.01]"),
+    click.option(
+        "--max-percentile", type=float, metavar="P", help="[default: 99; of values, 99.99]"
+    ),
+    click.option("--moving-avg-batch", type=int, metavar="N", help="[default: 16]"),
+    click.option("--moving-avg-const", type=float, metavar="C", help="[default: 0.1]"),
+    click.option(
+        "--set",
+        "corrections",
+        multiple=True,
+        callback=_corrections,
+        metavar="NAME=MIN,MAX",
+        help="Correct one tensor's range. Repeatable.",
+    ),
+)
 exclude_option = click.option(
-    "--exclude", metavar="LIST", multiple=True, help="Leave samples out, such as 3,17,40-45."
+    "--exclude",
+    metavar="LIST",
+    multiple=True,
+    callback=lambda _context, _option, lists: ",".join(lists),
+    help="Leave samples out, such as 3,17,40-45.",
 )
 _IMAGE_OPTIONS = ("resize", "mean", "std", "channels", "layout")
 data_options = combine(
@@ -105,7 +138,7 @@ def take_data_options(others: dict[str, Any]) -> dict[str, Any]:
     return {
         "group": others.pop("group"),
         "limit": others.pop("limit"),
-        "exclude": ",".join(others.pop("exclude")),
+        "exclude": others.pop("exclude"),
         "preprocessing": calispan.Preprocessing(**image) if image else None,
     }
 

@@ -11,17 +11,7 @@ import calispan
 from calispan.pipeline.cli import options
 from calispan.pipeline.cli.console import print_line
 from calispan.tasks.errors import log, plural
-
-
-def _corrections(context: Any, option: Any, texts: list[str]) -> dict[str, tuple[float, float]]:
-    corrections = {}
-    for text in texts:
-        name, _, ends = text.rpartition("=")
-        values = options.numbers(context, option, ends) or []
-        if not name or len(values) != 2:
-            raise click.BadParameter(f"'{text}' is not NAME=MIN,MAX.")
-        corrections[name.strip()] = (values[0], values[1])
-    return corrections
+from calispan.tasks.methods import DTYPES, METHODS
 
 
 @click.command()
@@ -29,22 +19,16 @@ def _corrections(context: Any, option: Any, texts: list[str]) -> dict[str, tuple
 @options.model_option()
 @click.option(
     "--method",
-    type=options.choice(*options.METHODS),
+    type=options.choice(*METHODS),
     default="minmax",
     help="percentile is over per-run extremes, not over all values.  [default: minmax]",
 )
-@click.option("--min-percentile", type=float, metavar="P", help="[default: 1]")
-@click.option("--max-percentile", type=float, metavar="P", help="[default: 99]")
-@click.option("--moving-avg-batch", type=int, metavar="N", help="[default: 16]")
-@click.option("--moving-avg-const", type=float, metavar="C", help="[default: 0.1]")
+@options.method_options
+@click.option("--dtype", type=options.choice(*DTYPES), help="For mse and entropy.  [default: int8]")
 @click.option(
-    "--set",
-    "corrections",
-    multiple=True,
-    callback=_corrections,
-    metavar="NAME=MIN,MAX",
-    help="Correct one tensor's range. Repeatable.",
+    "--symmetric/--asymmetric", default=None, help="Likewise.  [default: symmetric for int16]"
 )
+@options.exclude_option
 @click.option(
     "--to",
     type=options.choice("json", "model", "onnxruntime", "ai-edge-quantizer"),

@@ -18,6 +18,7 @@ from calispan.tasks.errors import plural
 @click.command()
 @options.reads_data()
 @options.result_options
+@click.option("--histograms", is_flag=True, help="Also count all values, into a .zarr output.")
 @options.parallel_options
 def record(
     dataset: calispan.Dataset, model: calispan.Model | None, outputs: list[str], **others: Any
@@ -26,6 +27,8 @@ def record(
 
     Without --model, the dataset's own tensors are recorded.
     """
+    if others["histograms"] and not any(Path(o).suffix.lower() == ".zarr" for o in outputs):
+        raise click.UsageError("Only a run store keeps --histograms. Add -o runs.zarr.")
     start = time.perf_counter()
     runs = calispan.record(dataset, model, outputs, progress=True, **others)
     print_line(

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from calispan.tasks.errors import CalispanError, file_errors
-from calispan.tasks.methods.scales import DTYPES, scale_and_zero_point
+from calispan.tasks.methods import DTYPES
+from calispan.tasks.methods.scales import scale_and_zero_point
 from calispan.tasks.ranges import Ranges
 from calispan.tasks.tensors import Tensor, TensorKey
 
@@ -46,7 +47,7 @@ def read_ranges(path: str | PathLike[str]) -> Ranges:
     try:
         document = json.loads(content)
         if (document["format"], document["version"]) != (FORMAT, VERSION):
-            raise ValueError(f"it is {document['format']} version {document['version']}")
+            raise ValueError(f"it is {document['format']!r}, version {document['version']!r}")
         return _decode(document)
     except (ValueError, KeyError, TypeError) as error:
         raise CalispanError(

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from calispan.tasks.errors import CalispanError, file_errors
+from calispan.tasks.histograms import BINS, Histograms, bin_edges
 from calispan.tasks.matching import merge_runs
 from calispan.tasks.runs import ORIGINS, TABLES, Runs
 from calispan.tasks.tensors import Tensor, TensorKey
@@ -38,7 +39,8 @@ def read(path: Path) -> Runs:
             )
         columns = [_load(folder, name).tolist() for name in _TENSOR_COLUMNS]
         tensors = [Tensor(TensorKey.parse(k), *rest) for k, *rest in zip(*columns, strict=True)]
-    return Runs(tuple(tensors), LazyArrays(folder.absolute()))
+        histograms = _load_histograms(folder) if found.get("histograms") else None
+    return Runs(tuple(tensors), LazyArrays(folder.absolute()), histograms)
 
 
 def locate(path: Path) -> Path:
@@ -106,15 +108,29 @@ class LazyArrays(Mapping[str, NDArray[Any]]):
             return (self.path / "min" / "zarr.json").stat().st_mtime_ns
 
 
-def _load(path: Path, name: str) -> NDArray[Any]:
+def _open(path: Path, name: str) -> Any:
     import zarr
 
     array = zarr.open_array(path, path=name, mode="r")
     # Zarr fills in for a lost chunk without a word, so every chunk is stored and counted.
     if array.size and array.nchunks_initialized != array.nchunks:
         raise ValueError(f"part of '{name}' is missing")
-    values = np.asarray(array[...])
+    return array
+
+
+def _load(path: Path, name: str) -> NDArray[Any]:
+    values = np.asarray(_open(path, name)[...])
     return values.astype(object) if values.dtype.kind == "T" else values
+
+
+def _load_histograms(path: Path) -> Histograms:
+    bins, array = _load(path, "bin").astype(np.int64), _open(path, "histogram")
+    order, total = np.argsort(bins), Histograms.empty()
+    for start in range(0, array.shape[0], array.chunks[0]):
+        block = array[start : start + array.chunks[0]][:, order]
+        rows, places = np.nonzero(block)
+        total += Histograms((rows + start) * BINS + bins[order][places], block[rows, places])
+    return total
 
 
 def write(runs: Runs, path: Path) -> None:
@@ -130,27 +146,53 @@ def write(runs: Runs, path: Path) -> None:
     for field, name in enumerate(_TENSOR_COLUMNS):
         values = np.array([str(t.key) if field == 0 else t[field] for t in runs.tensors], object)
         _store(group, name, values.astype(np.int32) if name == "rank" else values, "tensor")
-    group.attrs.put({"runs": len(runs), "coordinates": " ".join(ORIGINS + _TENSOR_COLUMNS)})
+    found: dict[str, Any] = {"runs": len(runs), "coordinates": " ".join(ORIGINS + _TENSOR_COLUMNS)}
+    if runs.histograms:
+        _store_histograms(group, runs.histograms, len(runs.tensors))
+        found |= {"histograms": True, "coordinates": f"{found['coordinates']} bin_lower bin_upper"}
+    group.attrs.put(found)
     mark(path, finished=True)
 
 
-def _store(group: Any, name: str, values: NDArray[Any], *dimensions: str) -> None:
-    from zarr.codecs import ZstdCodec
+def _store_histograms(group: Any, histograms: Histograms, tensors: int) -> None:
+    """Tensors by bins, over only the bins that some tensor uses, in rising order of value."""
+    bins = np.flatnonzero(np.bincount(histograms.cells % BINS, minlength=1))
+    bins = bins[np.argsort(bin_edges(bins)[0])]
+    _store(group, "bin", bins.astype(np.uint16), "bin")
+    for name, edges in zip(("bin_lower", "bin_upper"), bin_edges(bins), strict=True):
+        _store(group, name, edges.astype(np.float32), "bin")
+    places = np.zeros(BINS, int)
+    places[bins] = np.arange(len(bins))
+    array = _create(group, "histogram", (tensors, len(bins)), np.int64, "tensor", "bin")
+    for start in range(0, tensors, array.chunks[0]):
+        columns = range(tensors)[start : start + array.chunks[0]]
+        part, block = histograms.take(columns), np.zeros((len(columns), len(bins)), np.int64)
+        block[part.cells // BINS, places[part.cells % BINS]] = part.counts
+        array[start : columns.stop] = block
 
-    others = [max(1, length) for length in values.shape[1:]]
-    rows = max(1, min(len(values), _CELLS_PER_CHUNK // int(np.prod(others))))
+
+def _store(group: Any, name: str, values: NDArray[Any], *dimensions: str) -> None:
+    dtype: Any = values.dtype
     if values.dtype == object:  # File names need not be valid UTF-8.
         values = np.array([x.encode(errors="backslashreplace").decode() for x in values], object)
-    array = group.create_array(
+        dtype = str
+    _create(group, name, values.shape, dtype, *dimensions)[...] = values
+
+
+def _create(group: Any, name: str, shape: tuple[int, ...], dtype: Any, *dimensions: str) -> Any:
+    from zarr.codecs import ZstdCodec
+
+    others = [max(1, length) for length in shape[1:]]
+    rows = max(1, min(shape[0], _CELLS_PER_CHUNK // int(np.prod(others))))
+    return group.create_array(
         name,
-        shape=values.shape,
-        dtype=str if values.dtype == object else values.dtype,
+        shape=shape,
+        dtype=dtype,
         chunks=(rows, *others),
         compressors=ZstdCodec(level=1, checksum=True),
         dimension_names=dimensions,
         config={"write_empty_chunks": True},
     )
-    array[...] = values
 
 
 def append(runs: Runs, existing: Path, path: Path) -> None:

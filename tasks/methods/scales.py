@@ -4,8 +4,6 @@ import math
 
 import numpy as np
 
-DTYPES = ("uint8", "int8", "int16")
-
 
 def scale_and_zero_point(minimum: float, maximum: float, dtype: str) -> tuple[float, int]:
     """uint8 and int8 are asymmetric, 128 apart; int16 is symmetric."""

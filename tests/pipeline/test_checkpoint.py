@@ -1,5 +1,6 @@
 import os
 import resource
+import shutil
 import signal
 import subprocess
 import sys
@@ -13,7 +14,7 @@ import calispan
 from calispan.pipeline import planning
 from calispan.tasks.formats import format_of
 from tests import models
-from tests.helpers import random_samples, refused, snapshot, warned, write_dataset
+from tests.helpers import ROOT, random_samples, refused, snapshot, warned, write_dataset
 
 OUTPUTS = ["runs.bin", "runs.zarr", "runs.h5"]
 RECORD = "calispan.pipeline.planning.record_chunk"
@@ -114,6 +115,31 @@ def test_a_damaged_chunk_is_redone(recorded, cli):
     cli(*command("killed"))
     assert recorded == [4]
     assert snapshot("killed") == snapshot("whole")
+
+
+@pytest.mark.parametrize(
+    ("damaged", "redone"), [("", 15), ("20-21.counts", 16), ("histograms", 31), ("3-4", 31)]
+)
+def test_histograms_count_each_sample_once(damaged, redone, recorded, cli):
+    cli(*command("whole", "--histograms"))
+    die(RECORD, 23, command("killed", "--histograms", "--chunk-size", "1"))
+    assert len(list(Path("killed").rglob("*.counts.npz"))) == 22 - 16
+    if damaged:
+        next(Path("killed").rglob(f"{damaged}.npz")).write_bytes(b"")
+    assert "in its options" in cli(*command("killed"), status=1).err
+    recorded.clear()
+    cli(*command("killed", "--histograms"))
+    assert sum(recorded) == redone
+    assert snapshot("killed") == snapshot("whole")
+
+
+def test_a_released_unfinished_store_resumes(recorded):
+    shutil.copytree(ROOT / "tests/released/runs-v1-unfinished.zarr", "old.zarr")
+    samples = np.arange(40, dtype="f4").reshape(20, 2)
+    calispan.record(samples, None, "old.zarr", histograms=True)
+    assert sum(recorded) == 3
+    calispan.record(samples, None, "new.zarr", histograms=True)
+    assert snapshot("old.zarr") == snapshot("new.zarr")
 
 
 @pytest.mark.parametrize("how", ["SIGINT", "SIGTERM"])
