@@ -16,7 +16,7 @@ from calispan.tasks.formats import nnkit, read_runs, zarr_store
 from calispan.tasks.runs import Runs
 from calispan.tasks.runtimes import MODEL_SUFFIXES, ModelLike, load_model
 from calispan.tasks.runtimes.model import Model
-from calispan.tasks.tensors import InputSpec, Tensor
+from calispan.tasks.tensors import InputSpec
 
 Summary = dict[str, Any]
 
@@ -87,7 +87,7 @@ def _model(model: Model) -> Summary:
         "refusal": model.refusal or None,
         "caveat": model.caveat or None,
         "inputs": [_input(spec) for spec in model.inputs],
-        "tensors": [_tensor(tensor) for tensor in model.tensors],
+        "tensors": [tensor.row() for tensor in model.tensors],
     }
 
 
@@ -95,7 +95,7 @@ def _runs(runs: Runs) -> Summary:
     lowest = np.fmin.reduce(runs.minima, initial=np.nan)
     highest = np.fmax.reduce(runs.maxima, initial=np.nan)
     tensors = [
-        {**_tensor(tensor), "min": _number(low), "max": _number(high), "observed": int(count)}
+        {**tensor.row(), "min": _number(low), "max": _number(high), "observed": int(count)}
         for tensor, low, high, count in zip(
             runs.tensors, lowest, highest, runs.observed.sum(axis=0), strict=True
         )
@@ -111,10 +111,6 @@ def _runs(runs: Runs) -> Summary:
 
 def _input(spec: InputSpec) -> Summary:
     return {"name": spec.name, "dtype": spec.dtype.name, "shape": list(spec.shape)}
-
-
-def _tensor(tensor: Tensor) -> Summary:
-    return {"key": str(tensor.key), "op_type": tensor.op_type, "name": tensor.name}
 
 
 def _number(value: float) -> float | str | None:

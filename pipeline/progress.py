@@ -10,28 +10,30 @@ _SECONDS_BETWEEN_LINES = 10
 
 @contextmanager
 def show_progress(
-    enabled: bool, verb: str, total: int, done: int = 0
+    enabled: bool, verb: str, total: int, done: int = 0, unit: str = "samples"
 ) -> Iterator[Callable[[int], object]]:
-    """Yield a function that takes how many more samples are done."""
+    """Yield a function that takes how many more are done."""
     if not enabled:
         yield lambda count: None
     elif sys.stderr.isatty() or "ipykernel" in sys.modules:
         from tqdm import tqdm
 
-        with tqdm(desc=verb, total=total, initial=done, unit=" samples", leave=False) as bar:
+        with tqdm(desc=verb, total=total, initial=done, unit=f" {unit}", leave=False) as bar:
             yield bar.update
     else:
-        yield _LogLines(verb, total, done).update
+        yield _LogLines(verb, total, done, unit).update
 
 
 class _LogLines:
-    def __init__(self, verb: str, total: int, done: int) -> None:
-        self._verb, self._total, self._done = verb, total, done
+    def __init__(self, verb: str, total: int, done: int, unit: str) -> None:
+        self._verb, self._total, self._done, self._unit = verb, total, done, unit
         self._next_line = 0.0
 
     def update(self, count: int) -> None:
         self._done += count
         if time.monotonic() >= self._next_line or self._done == self._total:
             self._next_line = time.monotonic() + _SECONDS_BETWEEN_LINES
-            line = f"{self._done:,} of {self._total:,} samples ({self._done / self._total:.0%})"
+            line = (
+                f"{self._done:,} of {self._total:,} {self._unit} ({self._done / self._total:.0%})"
+            )
             print(f"{self._verb}: {line}", file=sys.stderr, flush=True)

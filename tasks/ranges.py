@@ -73,9 +73,7 @@ class Ranges:
     def rows(self) -> list[dict[str, Any]]:
         return [
             {
-                "key": str(tensor.key),
-                "op_type": tensor.op_type,
-                "name": tensor.name,
+                **tensor.row(),
                 "min": None if np.isnan(low) else float(low),
                 "max": None if np.isnan(high) else float(high),
                 "flag": flag,

@@ -51,6 +51,10 @@ class Tensor(NamedTuple):
     def label(self) -> str:
         return self.name or str(self.key)
 
+    def row(self) -> dict[str, Any]:
+        """The columns that start a table of tensors."""
+        return {"key": str(self.key), "op_type": self.op_type, "name": self.name}
+
     def __str__(self) -> str:
         return f"{self.key} ({self.name})" if self.name else str(self.key)
 

@@ -7,6 +7,8 @@ from tabulate import tabulate
 
 from calispan.tasks.errors import printable
 
+_WIDEST = 70  # Converters join the names of fused operators into hundreds of characters.
+
 
 def text_table(rows: Sequence[Mapping[str, Any]]) -> str:
     if not rows:
@@ -19,7 +21,14 @@ def text_table(rows: Sequence[Mapping[str, Any]]) -> str:
     return tabulate(cells, titles, disable_numparse=True, colalign=alignment)
 
 
+def shortened(name: str, width: int) -> str:
+    """Cut from the middle, since both ends of a tensor's name tell it from its neighbours."""
+    if len(name) <= width:
+        return name
+    return f"{name[: width // 2]}\N{HORIZONTAL ELLIPSIS}{name[-((width - 1) // 2) :]}"
+
+
 def _cell(value: object) -> str:
     if value is None:
         return "-"
-    return f"{value:.6g}" if isinstance(value, float) else printable(str(value))
+    return f"{value:.6g}" if isinstance(value, float) else shortened(printable(str(value)), _WIDEST)

@@ -2,7 +2,7 @@
 
 import click
 
-from calispan.pipeline.cli import data_commands, range_commands, run_commands
+from calispan.pipeline.cli import data_commands, model_commands, range_commands, run_commands
 from calispan.pipeline.cli.console import run_program
 
 
@@ -12,8 +12,9 @@ def cli() -> None:
     """Calibrate neural networks for int8: record each tensor's range over sample data."""
 
 
-for command in (*run_commands.COMMANDS, *range_commands.COMMANDS, *data_commands.COMMANDS):
-    cli.add_command(command)
+for module in (run_commands, range_commands, model_commands, data_commands):
+    for command in module.COMMANDS:
+        cli.add_command(command)
 
 
 def main() -> None:

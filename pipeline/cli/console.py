@@ -1,5 +1,6 @@
 """How the programs talk: notes, warnings and errors on stderr, results on stdout."""
 
+import json
 import logging
 import signal
 import sys
@@ -61,3 +62,9 @@ def print_table(rows: Sequence[Mapping[str, Any]]) -> None:
     from calispan.tasks.text_table import text_table
 
     click.echo(text_table(rows))
+
+
+def print_json(document: object) -> None:
+    """JSON has no infinity, so one is written as the text "inf" or "-inf"."""
+    spelled = {"Infinity": "inf", "-Infinity": "-inf"}
+    click.echo(json.dumps(json.loads(json.dumps(document), parse_constant=spelled.get), indent=2))

@@ -37,6 +37,9 @@ group_option = click.option(
 )
 overwrite_option = click.option("--overwrite", is_flag=True, help="Replace an existing output.")
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+top_option = click.option(
+    "--top", type=COUNT, default=10, show_default=True, help="How many rows of each list to print."
+)
 chunk_option = click.option(
     "--chunk-size", type=COUNT, metavar="N", help="Samples per task.  [default: by sample size]"
 )

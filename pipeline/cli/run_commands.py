@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import time
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,7 @@ import click
 
 import calispan
 from calispan.pipeline.cli import options
-from calispan.pipeline.cli.console import print_line, print_table
+from calispan.pipeline.cli.console import print_json, print_line, print_table
 from calispan.tasks.errors import plural
 
 
@@ -63,7 +62,7 @@ def inspect(file: str, model: str | None, as_json: bool, **others: Any) -> None:
     else:
         summary = calispan.inspect(file, model, group=reading["group"])
     if as_json:
-        click.echo(json.dumps(summary, indent=2))
+        print_json(summary)
         return
     for key, value in summary.items():
         if key in ("inputs", "tensors"):

@@ -1,3 +1,5 @@
+from .pipeline.comparing import Comparison as Comparison
+from .pipeline.comparing import compare as compare
 from .pipeline.converting import write_dataset as write_dataset
 from .pipeline.demo import demo as demo
 from .pipeline.dumping import dump as dump
@@ -8,6 +10,8 @@ from .pipeline.packing import lazy_array as lazy_array
 from .pipeline.packing import write_array as write_array
 from .pipeline.planning import Plan as Plan
 from .pipeline.planning import plan as plan
+from .pipeline.quantizing import Quantization as Quantization
+from .pipeline.quantizing import quantize as quantize
 from .pipeline.recording import record as record
 from .pipeline.results import merge as merge
 from .tasks.datasets import open_dataset as open_dataset

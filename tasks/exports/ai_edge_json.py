@@ -4,6 +4,7 @@ import json
 from collections import Counter
 
 import numpy as np
+from numpy.typing import NDArray
 
 from calispan.tasks.errors import CalispanError, listing
 from calispan.tasks.ranges import Ranges
@@ -16,12 +17,16 @@ def encode(ranges: Ranges) -> bytes:
             f"ai-edge-quantizer knows tensors by name, but several are named "
             f"{listing(map(repr, repeated))}. Export the model with unique names."
         )
-    values = {
-        tensor.name: {
-            "min": np.full((1,) * tensor.rank, low).tolist(),
-            "max": np.full((1,) * tensor.rank, high).tolist(),
-        }
-        for tensor, low, high in zip(ranges.tensors, ranges.minima, ranges.maxima, strict=True)
-    }
     metadata = {"num_samples_calibrated": ranges.runs, "calispan_method": ranges.method}
-    return json.dumps({"model_qsvs": values, "metadata": metadata}, allow_nan=False).encode()
+    document = {"model_qsvs": quantization_values(ranges), "metadata": metadata}
+    return json.dumps(document, allow_nan=False, default=np.ndarray.tolist).encode()
+
+
+def quantization_values(ranges: Ranges) -> dict[str, dict[str, NDArray[np.float32]]]:
+    """Each usable range, nested to its tensor's rank."""
+    ends = {"min": ranges.minima, "max": ranges.maxima}
+    return {
+        tensor.name: {end: np.full((1,) * tensor.rank, ends[end][column]) for end in ends}
+        for column, (tensor, usable) in enumerate(zip(ranges.tensors, ranges.usable, strict=True))
+        if usable
+    }

@@ -6,7 +6,7 @@ from os import PathLike
 from pathlib import Path
 
 from calispan.tasks.errors import CalispanError, file_errors, require
-from calispan.tasks.runtimes.model import Model, Session
+from calispan.tasks.runtimes.model import FloatView, Model, Session, Wiring
 
 ModelLike = Model | str | PathLike[str]
 MODEL_SUFFIXES = (".tflite", ".circle", ".onnx")
@@ -55,3 +55,22 @@ def open_session(
             f"{model.label}: the runtime cannot load it: {' '.join(str(error).split())} "
             "Export the model again with built-in operators only."
         ) from error
+
+
+def read_wiring(model: Model) -> Wiring:
+    if model.format == "onnx":
+        from calispan.tasks.runtimes.onnx.describe import wiring
+    else:
+        from calispan.tasks.runtimes.litert.describe import wiring
+    return wiring(read_content(model), model.label)
+
+
+def float_view(model: Model, float_inputs: Collection[int], names: Collection[str]) -> FloatView:
+    """Have these inputs take floats, and the outputs and the named tensors give them."""
+    if model.format == "onnx":
+        from calispan.tasks.runtimes.onnx import dequantized as onnx
+
+        return onnx.float_view(model, read_content(model), names)
+    from calispan.tasks.runtimes.litert import dequantized as litert
+
+    return litert.float_view(model, read_content(model), float_inputs, names)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -45,6 +45,29 @@ class Model:
             f"<Model {self.label}: {self.format}, {plural(self.operators, 'operator')}, "
             f"{plural(len(self.tensors), 'float tensor')}>"
         )
+
+
+class Node(NamedTuple):
+    """An operator of the main graph, with its tensors by name."""
+
+    op_type: str
+    inputs: list[str]
+    outputs: list[str]
+
+
+class Wiring(NamedTuple):
+    nodes: list[Node]
+    scalars: dict[str, float]
+    """The float constants that hold a single value."""
+
+
+class FloatView(NamedTuple):
+    """A quantized model, adapted to run as a float one."""
+
+    model: Model
+    content: bytes
+    columns: dict[str, int]
+    """Where `model` has the dequantized values of a tensor of this name."""
 
 
 class Session(Protocol):

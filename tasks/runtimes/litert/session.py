@@ -1,10 +1,6 @@
 """A LiteRT interpreter over the running copy of a model."""
 
-import os
-import tempfile
-import threading
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +10,7 @@ from numpy.typing import NDArray
 from calispan.tasks.runtimes.litert import flatbuffer
 from calispan.tasks.runtimes.litert.describe import observed_tensors
 from calispan.tasks.runtimes.litert.flatbuffer import Op
+from calispan.tasks.runtimes.litert.greeting import without_greeting
 from calispan.tasks.runtimes.litert.probes import expose, insert_reductions
 from calispan.tasks.runtimes.litert.running_copy import make_runnable
 from calispan.tasks.runtimes.litert.special_values import repair_special_values
@@ -21,9 +18,6 @@ from calispan.tasks.runtimes.model import Model
 
 # State that `reset_all_variables` does not reach. Only a new interpreter forgets it.
 _HIDDEN_STATE = {Op.ASSIGN_VARIABLE, Op.RANDOM_UNIFORM, Op.RANDOM_STANDARD_NORMAL, Op.MULTINOMIAL}
-
-_greeting_lock = threading.Lock()
-_greeted = threading.Event()
 
 
 class LiteRtSession:
@@ -50,7 +44,7 @@ class LiteRtSession:
         self._start()
 
     def _start(self) -> None:
-        with _without_greeting():
+        with without_greeting():
             self._interpreter = Interpreter(
                 model_content=self._running_copy,
                 num_threads=1,
@@ -93,23 +87,3 @@ class LiteRtSession:
         except ValueError:  # An empty tensor may have no memory to view.
             view = self._interpreter.get_tensor(index)
         return view
-
-
-@contextmanager
-def _without_greeting() -> Iterator[None]:
-    """Drop the INFO line that LiteRT's C++ prints once per process, and pass on the rest."""
-    with _greeting_lock:
-        if not _greeted.is_set():
-            _greeted.set()
-            with tempfile.TemporaryFile() as captured:
-                stderr = os.dup(2)
-                os.dup2(captured.fileno(), 2)
-                try:
-                    yield
-                finally:
-                    os.dup2(stderr, 2)
-                    os.close(stderr)
-                    captured.seek(0)
-                    os.write(2, b"".join(x for x in captured if not x.startswith(b"INFO: ")))
-            return
-    yield

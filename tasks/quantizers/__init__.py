@@ -1,0 +1,35 @@
+"""Drivers for the real quantizers, one module each. calispan has no quantizer of its own."""
+
+from collections.abc import Collection
+from pathlib import Path
+from typing import Protocol
+
+from calispan.tasks.errors import CalispanError, require
+from calispan.tasks.ranges import Ranges
+from calispan.tasks.runtimes.model import Model
+
+
+class Quantizer(Protocol):
+    def prepare(self, model: Model, dtype: str) -> bytes:
+        """The same float model, in a form that the quantizer gets right."""
+
+    def quantize(
+        self, model: Model, ranges: Ranges, dtype: str, in_float: Collection[str], path: Path
+    ) -> None:
+        """Quantize a prepared model, except for the operators that make the `in_float` tensors."""
+
+
+def quantizer_for(model: Model) -> Quantizer:
+    if model.format == "circle":
+        raise CalispanError(
+            f"{model.label}: a .circle model is quantized by ONE. Run `calispan record`, then "
+            "`calispan ranges --to model`, and give the result to ONE's circle-quantizer."
+        )
+    if model.format == "onnx":
+        from calispan.tasks.quantizers import onnx_runtime
+
+        return onnx_runtime
+    require("ai_edge_quantizer", "quantize")
+    from calispan.tasks.quantizers import ai_edge
+
+    return ai_edge
