@@ -18,7 +18,8 @@ from calispan.tasks.datasets.dataset import Dataset
 from calispan.tasks.errors import CalispanError, plural
 from calispan.tasks.runtimes import ModelLike, load_model, read_wiring
 from calispan.tasks.runtimes.model import Model
-from calispan.tasks.scores import Row, Scores, rank_tensors, score
+from calispan.tasks.scores import Scores, rank_tensors, score
+from calispan.tasks.text_table import Row
 
 _MAX_CHUNK = 256
 

@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from calispan.pipeline.results import RunsLike, load_runs
-from calispan.tasks.datasets.selection import Indices, among, parse_indices
 from calispan.tasks.errors import CalispanError
 from calispan.tasks.methods import HISTOGRAM_METHODS
 from calispan.tasks.methods.estimate import estimate, method_options
 from calispan.tasks.ranges import Ranges, correct
-from calispan.tasks.runs import Runs, take_rows
+from calispan.tasks.runs import Runs, listed_rows, take_rows
 from calispan.tasks.runtimes import ModelLike
+from calispan.tasks.selection import Indices, parse_indices
 
 
 def estimate_ranges(
@@ -41,8 +41,7 @@ def estimate_ranges(
 
 
 def _without(runs: Runs, exclude: Indices) -> Runs:
-    indices = runs.indices
-    excluded = among(indices, exclude, int(indices.max()) + 1, "these runs")
+    excluded = listed_rows(runs, exclude)
     if excluded.all():
         raise CalispanError("Every run is excluded. Keep at least one.")
     return take_rows(runs, ~excluded)

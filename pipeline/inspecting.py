@@ -92,14 +92,7 @@ def _model(model: Model) -> Summary:
 
 
 def _runs(runs: Runs) -> Summary:
-    lowest = np.fmin.reduce(runs.minima, initial=np.nan)
-    highest = np.fmax.reduce(runs.maxima, initial=np.nan)
-    tensors = [
-        {**tensor.row(), "min": _number(low), "max": _number(high), "observed": int(count)}
-        for tensor, low, high, count in zip(
-            runs.tensors, lowest, highest, runs.observed.sum(axis=0), strict=True
-        )
-    ]
+    tensors = [row | {end: _number(row[end]) for end in ("min", "max")} for row in runs.rows()]
     return {
         "kind": "runs",
         "runs": len(runs),
@@ -113,8 +106,6 @@ def _input(spec: InputSpec) -> Summary:
     return {"name": spec.name, "dtype": spec.dtype.name, "shape": list(spec.shape)}
 
 
-def _number(value: float) -> float | str | None:
-    """JSON has neither NaN nor infinity."""
-    if np.isfinite(value):
-        return float(value)
-    return None if np.isnan(value) else str(value)
+def _number(value: float | None) -> float | str | None:
+    """JSON has no infinity."""
+    return value if value is None or np.isfinite(value) else str(value)

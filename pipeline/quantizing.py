@@ -26,11 +26,12 @@ from calispan.tasks.methods.estimate import method_options
 from calispan.tasks.quantizers import quantizer_for
 from calispan.tasks.quantizers.build import build_quantized
 from calispan.tasks.quantizers.candidates import left_in_float, make_candidates, unfit_tensors
-from calispan.tasks.ranges import Ranges, find_tensor
+from calispan.tasks.ranges import Ranges
 from calispan.tasks.runtimes import ModelLike, load_model, read_wiring
 from calispan.tasks.runtimes.model import Model
-from calispan.tasks.scores import Row, Scores
-from calispan.tasks.text_table import text_table
+from calispan.tasks.scores import Scores
+from calispan.tasks.selection import find_tensor
+from calispan.tasks.text_table import Row, html_table, text_table
 
 _HELD_OUT_SHARE, _FEWEST_HELD_OUT, _MOST_SCORED = 4, 8, 256
 _SAFE_METHOD = "minmax"
@@ -62,6 +63,9 @@ class Quantization:
 
     def __str__(self) -> str:
         return text_table(self.rows())
+
+    def _repr_html_(self) -> str:
+        return html_table(repr(self)[1:-1], self.rows())
 
 
 def quantize(

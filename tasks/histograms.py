@@ -53,6 +53,19 @@ class Histograms:
         cells = [bins + column * BINS for column, (bins, _) in enumerate(parts)]
         return Histograms(np.concatenate(cells), np.concatenate([counts for _, counts in parts]))
 
+    def used_bins(self) -> NDArray[np.intp]:
+        """The bins that some tensor uses, in rising order of value."""
+        bins = np.flatnonzero(np.bincount(self.cells % BINS, minlength=1))
+        return bins[np.argsort(bin_edges(bins)[0])]
+
+    def table(self, columns: Sequence[int], bins: NDArray[np.intp]) -> NDArray[np.int64]:
+        """These columns by these bins, which must include all that they use."""
+        places = np.zeros(BINS, int)
+        places[bins] = np.arange(len(bins))
+        part, table = self.take(columns), np.zeros((len(columns), len(bins)), np.int64)
+        table[part.cells // BINS, places[part.cells % BINS]] = part.counts
+        return table
+
     def distribution(self, column: int, minimum: float, maximum: float) -> Distribution:
         """The tensor's exact extremes narrow its outermost bins."""
         bins, counts = self.of(column)

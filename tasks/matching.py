@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from calispan.tasks.errors import CalispanError, listing, warn
-from calispan.tasks.runs import EXTREMES, TABLES, Runs, blank_runs, concatenate
+from calispan.tasks.runs import Runs, blank_runs, concatenate, take_columns
 from calispan.tasks.runtimes.model import Model
 from calispan.tasks.tensors import Tensor, TensorKey
 
@@ -15,6 +15,15 @@ _SKIPPED_BY_ONERT = ("IF", "WHILE", "SPLIT", "SPLIT_V", "TOPK_V2", "UNPACK")
 
 def merge_runs(parts: Sequence[Runs], labels: Sequence[str]) -> Runs:
     """Join runs of one model, in order. `labels` name the parts in errors."""
+    aligned = align(parts, labels)
+    uncounted = [label for label, part in zip(labels, parts, strict=True) if not part.histograms]
+    if 0 < len(uncounted) < len(parts):
+        warn(f"The merged runs have no histograms, since {listing(uncounted)} had none.")
+    return concatenate(aligned)
+
+
+def align(parts: Sequence[Runs], labels: Sequence[str]) -> list[Runs]:
+    """Check that the parts are of one model, and give them all the same tensors."""
     # Each part is checked against the one that knows most about the model.
     best = max(
         range(len(parts)),
@@ -25,13 +34,9 @@ def merge_runs(parts: Sequence[Runs], labels: Sequence[str]) -> Runs:
         other = digests[0] if i in digests[1:] else best
         if i != other:
             check_same_model(part, labels[i], parts[other], labels[other])
-    uncounted = [label for label, part in zip(labels, parts, strict=True) if not part.histograms]
-    if 0 < len(uncounted) < len(parts):
-        warn(f"The merged runs have no histograms, since {listing(uncounted)} had none.")
-    tensors = parts[best].tensors
-    if not parts[best].named:
-        tensors = tuple(sorted({tensor for part in parts for tensor in part.tensors}))
-    return concatenate([with_tensors(part, tensors) for part in parts])
+    peers = [part for part in parts if part.named == parts[best].named]
+    tensors = sorted({t.key: t for part in reversed(peers) for t in part.tensors}.values())
+    return [with_tensors(part, tensors) for part in parts]
 
 
 def name_tensors(runs: Runs, label: str, model: Model) -> Runs:
@@ -101,11 +106,4 @@ def with_tensors(runs: Runs, tensors: Sequence[Tensor]) -> Runs:
         return replace(runs, tensors=tuple(tensors))
     columns = {tensor.key: column for column, tensor in enumerate(runs.tensors)}
     wanted = [columns.get(t.key if runs.named else t.key.entry, -1) for t in tensors]
-    present = [i for i, column in enumerate(wanted) if column >= 0]
-    arrays = dict(runs.arrays)
-    for name in TABLES:
-        missing = np.nan if name in EXTREMES else -1
-        table = np.full((len(runs), len(tensors)), missing, arrays[name].dtype)
-        table[:, present] = arrays[name][:, [wanted[i] for i in present]]
-        arrays[name] = table
-    return Runs(tuple(tensors), arrays, runs.histograms and runs.histograms.take(wanted))
+    return take_columns(runs, wanted, tensors)

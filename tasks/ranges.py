@@ -2,16 +2,19 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from difflib import get_close_matches
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from calispan.tasks.errors import CalispanError, listing, plural
+from calispan.tasks.errors import CalispanError, listing, plural, require
 from calispan.tasks.minmax import FLT_MAX
+from calispan.tasks.selection import Names, choose_tensors, find_tensor
 from calispan.tasks.tensors import Tensor
-from calispan.tasks.text_table import text_table
+from calispan.tasks.text_table import html_table, number, text_table
+
+if TYPE_CHECKING:
+    import pandas
 
 # Too wide for any network; or far wider than the rest of this one, as an attention mask is.
 _ABSURD_WIDTH, _SUSPECT_WIDTH, _TIMES_TYPICAL = 1e6, 1e4, 500
@@ -52,6 +55,25 @@ class Ranges:
         }
         return list(np.select(list(cases.values()), list(cases), "").tolist())
 
+    def select(
+        self, name: Names = None, *, pattern: str | None = None, op_type: Names = None
+    ) -> "Ranges":
+        """The tensors that meet every condition, as in `Runs.select`."""
+        columns = choose_tensors(self.tensors, name, pattern, op_type)
+        return replace(
+            self,
+            tensors=tuple(self.tensors[column] for column in columns),
+            minima=self.minima[columns],
+            maxima=self.maxima[columns],
+            corrected=frozenset(i for i, c in enumerate(columns) if c in self.corrected),
+        )
+
+    def to_pandas(self) -> "pandas.DataFrame":
+        """One row per tensor, indexed by its name or, if it has none, its key."""
+        pandas = require("pandas", "notebook")
+        index = pandas.Index([tensor.label for tensor in self.tensors], name="tensor")
+        return pandas.DataFrame(self.rows(), index).assign(min=self.minima, max=self.maxima)
+
     def __len__(self) -> int:
         return len(self.tensors)
 
@@ -66,6 +88,9 @@ class Ranges:
     def __str__(self) -> str:
         return text_table(self.rows())
 
+    def _repr_html_(self) -> str:
+        return html_table(f"Ranges: {self._title}", self.rows())
+
     @property
     def _title(self) -> str:
         return f"{plural(len(self), 'tensor')} by {self.method}, from {plural(self.runs, 'run')}"
@@ -74,8 +99,8 @@ class Ranges:
         return [
             {
                 **tensor.row(),
-                "min": None if np.isnan(low) else float(low),
-                "max": None if np.isnan(high) else float(high),
+                "min": number(low),
+                "max": number(high),
                 "flag": flag,
             }
             for tensor, low, high, flag in zip(
@@ -93,20 +118,6 @@ def correct(ranges: Ranges, corrections: Mapping[str, tuple[float, float]]) -> R
         minima[column], maxima[column] = low, high
         columns.add(column)
     return replace(ranges, minima=minima, maxima=maxima, corrected=frozenset(columns))
-
-
-def find_tensor(tensors: tuple[Tensor, ...], name: str) -> int:
-    found = [i for i, tensor in enumerate(tensors) if tensor.name == name]
-    found = found or [i for i, tensor in enumerate(tensors) if str(tensor.key) == name]
-    if len(found) > 1:
-        keys = listing(tensors[i].key for i in found)
-        raise CalispanError(f"Several tensors are named '{name}'. Use a key: {keys}.")
-    if not found:
-        close = get_close_matches(name, [tensor.label for tensor in tensors])
-        hint = f"Did you mean {listing(close)}?" if close else "Use a key, such as op_3."
-        nameless = "" if any(t.name for t in tensors) else " These runs need --model to have names."
-        raise CalispanError(f"No float tensor is named '{name}'. {hint}{nameless}")
-    return found[0]
 
 
 def check_usable(ranges: Ranges, needed: NDArray[np.bool_] | bool, quantizer: str) -> None:

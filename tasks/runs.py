@@ -2,14 +2,19 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from calispan.tasks.errors import plural
 from calispan.tasks.histograms import Histograms
+from calispan.tasks.selection import Indices, Names, among, choose_tensors
 from calispan.tasks.tensors import Tensor
+from calispan.tasks.text_table import html_table, number, text_table
+
+if TYPE_CHECKING:
+    import xarray
 
 # One cell per run and tensor. A count of -1 means that the format did not keep it.
 EXTREMES = ("min", "max")
@@ -66,14 +71,61 @@ class Runs:
 
     @property
     def named(self) -> bool:
-        """Whether `tensors` is a model's whole list, not just the keys that a file held."""
+        """Whether `tensors` come from a model, and are not just the keys that a file held."""
         return bool(self.tensors and self.tensors[0].op_type)
+
+    def select(
+        self,
+        name: Names = None,
+        *,
+        pattern: str | None = None,
+        op_type: Names = None,
+        runs: Indices | slice | None = None,
+    ) -> "Runs":
+        """The tensors that meet every condition, in the runs of these samples.
+
+        A name may also be a key. `pattern` is a shell wildcard. `runs` is a slice of places, or
+        sample indices such as [3, 17] or "40-45".
+        """
+        chosen = self
+        if isinstance(runs, slice):
+            chosen = take_rows(self, runs)
+        elif runs is not None:
+            chosen = take_rows(self, listed_rows(self, runs))
+        columns = choose_tensors(self.tensors, name, pattern, op_type)
+        if len(columns) == len(self.tensors):
+            return chosen
+        return take_columns(chosen, columns, [self.tensors[column] for column in columns])
+
+    def to_xarray(self) -> "xarray.Dataset":
+        """The tables, labelled by run and tensor. Those of a run store stay lazy."""
+        from calispan.tasks.labelled import runs_to_xarray
+
+        return runs_to_xarray(self)
+
+    def rows(self) -> list[dict[str, Any]]:
+        """Each tensor's extremes over all runs."""
+        lowest = np.fmin.reduce(self.minima, initial=np.nan)
+        highest = np.fmax.reduce(self.maxima, initial=np.nan)
+        return [
+            {**tensor.row(), "min": number(low), "max": number(high), "observed": int(count)}
+            for tensor, low, high, count in zip(
+                self.tensors, lowest, highest, self.observed.sum(axis=0), strict=True
+            )
+        ]
 
     def __len__(self) -> int:
         return len(self.samples)
 
     def __repr__(self) -> str:
         return f"<Runs: {plural(len(self), 'run')} of {plural(len(self.tensors), 'tensor')}>"
+
+    def __str__(self) -> str:
+        return f"{repr(self)[1:-1]}\n{text_table(self.rows())}"
+
+    def _repr_html_(self) -> str:
+        # Without the extremes, so that showing a large store does not load it.
+        return html_table(repr(self)[1:-1], [tensor.row() for tensor in self.tensors])
 
 
 def blank_runs(
@@ -107,11 +159,29 @@ def put_rows(target: Runs, start: int, part: Runs) -> None:
             target.arrays[name][start : start + len(part)] = values
 
 
+def listed_rows(runs: Runs, listed: Indices) -> NDArray[np.bool_]:
+    indices = runs.indices
+    return among(indices, listed, int(indices.max(initial=-1)) + 1, "these runs")
+
+
 def take_rows(runs: Runs, rows: Any) -> Runs:
     """Some of the runs. Histograms are sums over all of them, so a part has none."""
     arrays = {name: values[rows] for name, values in runs.arrays.items()}
     whole = np.array_equal(np.sort(np.arange(len(runs))[rows]), np.arange(len(runs)))
     return Runs(runs.tensors, arrays, runs.histograms if whole else None)
+
+
+def take_columns(runs: Runs, columns: Sequence[int], tensors: Sequence[Tensor]) -> Runs:
+    """These columns, as these tensors. Column -1 is one that was never observed."""
+    absent = np.less(columns, 0)
+    arrays = dict(runs.arrays)
+    for name in TABLES:
+        table = np.empty((len(runs), len(columns)), arrays[name].dtype)
+        if runs.tensors:
+            np.take(arrays[name], columns, axis=1, out=table, mode="wrap")
+        table[:, absent] = np.nan if name in EXTREMES else -1
+        arrays[name] = table
+    return Runs(tuple(tensors), arrays, runs.histograms and runs.histograms.take(columns))
 
 
 def concatenate(parts: Sequence[Runs]) -> Runs:

@@ -2,14 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from calispan.tasks.runtimes.model import Model, Wiring
-
-Row = dict[str, Any]
+from calispan.tasks.text_table import Row
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,13 @@
 
 import click
 
-from calispan.pipeline.cli import data_commands, model_commands, range_commands, run_commands
+from calispan.pipeline.cli import (
+    data_commands,
+    diagnosis_commands,
+    model_commands,
+    range_commands,
+    run_commands,
+)
 from calispan.pipeline.cli.console import run_program
 
 
@@ -12,7 +18,7 @@ def cli() -> None:
     """Calibrate neural networks for int8: record each tensor's range over sample data."""
 
 
-for module in (run_commands, range_commands, model_commands, data_commands):
+for module in (run_commands, range_commands, model_commands, diagnosis_commands, data_commands):
     for command in module.COMMANDS:
         cli.add_command(command)
 

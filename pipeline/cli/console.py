@@ -58,10 +58,10 @@ def print_line(line: str) -> None:
     click.echo(printable(line))
 
 
-def print_table(rows: Sequence[Mapping[str, Any]]) -> None:
+def print_table(rows: Sequence[Mapping[str, Any]], digits: int = 6) -> None:
     from calispan.tasks.text_table import text_table
 
-    click.echo(text_table(rows))
+    click.echo(text_table(rows, digits))
 
 
 def print_json(document: object) -> None:

@@ -81,6 +81,7 @@ def demo(folder: str) -> None:
     print_table(calispan.inspect(path / "minmax.bin", path / "fashion.tflite")["tensors"])
     click.echo()
     print_line(f"Calibrated on {len(runs)} Fashion-MNIST images. The files are in {folder}.")
+    print_line(f"Open {path / 'report.html'} to see the findings.")
 
 
 COMMANDS = (record, merge, inspect, demo)

@@ -9,27 +9,39 @@ import numpy as np
 from calispan.pipeline.outputs import PathArg, checked_output
 from calispan.pipeline.publish import publish_one
 from calispan.pipeline.recording import record
+from calispan.pipeline.report import report
 from calispan.tasks.datasets import one_hdf5
 from calispan.tasks.datasets.source import Sample
 from calispan.tasks.errors import CalispanError, file_errors
 from calispan.tasks.runs import Runs
 
-_MODEL, _DATASET = "fashion.tflite", "calib.h5"
-_RESULTS = ("minmax.bin", "minmax.h5")
+_MODEL, _DATASET, _LABELS, _REPORT = "fashion.tflite", "calib.h5", "labels.txt", "report.html"
+_RESULTS = ("minmax.bin", "minmax.h5", "minmax.zarr")
 
 
 def demo(folder: PathArg = "calispan-demo", *, progress: bool = False) -> Runs:
-    """Write a model and 400 Fashion-MNIST images to `folder`, and calibrate there."""
+    """Write a model and 400 Fashion-MNIST images to `folder`, calibrate there, and report."""
     folder = Path(folder)
     model = (files(__name__) / _MODEL).read_bytes()
     with (files(__name__) / "fashion_samples.npz").open("rb") as file:
-        images = np.load(file)["images"]
+        bundled = dict(np.load(file))
     _claim(folder, model)
     publish_one(checked_output(folder / _MODEL, True, []), lambda path: path.write_bytes(model))
-    samples = [Sample([image[None, :, :, None] / np.float32(255)]) for image in images]
+    samples = [Sample([image[None, :, :, None] / np.float32(255)]) for image in bundled["images"]]
     publish_one(checked_output(folder / _DATASET, True, []), partial(one_hdf5.write, samples))
+    labels = "".join(f"{label}\n" for label in bundled["labels"])
+    publish_one(checked_output(folder / _LABELS, True, []), lambda path: path.write_text(labels))
     results = [folder / name for name in _RESULTS]
-    return record(folder / _DATASET, folder / _MODEL, results, overwrite=True, progress=progress)
+    runs = record(
+        folder / _DATASET,
+        folder / _MODEL,
+        results,
+        histograms=True,
+        overwrite=True,
+        progress=progress,
+    )
+    report(runs, folder / _MODEL, folder / _REPORT, overwrite=True)
+    return runs
 
 
 def _claim(folder: Path, model: bytes) -> None:
@@ -38,7 +50,7 @@ def _claim(folder: Path, model: bytes) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         if (folder / _MODEL).is_file() and (folder / _MODEL).read_bytes() == model:
             return
-    for name in (_MODEL, _DATASET, *_RESULTS):
+    for name in (_MODEL, _DATASET, _LABELS, _REPORT, *_RESULTS):
         if (folder / name).exists():
             raise CalispanError(
                 f"{folder / name}: exists, and is not the demo's. Use a new folder."

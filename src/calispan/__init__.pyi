@@ -2,6 +2,8 @@ from .pipeline.comparing import Comparison as Comparison
 from .pipeline.comparing import compare as compare
 from .pipeline.converting import write_dataset as write_dataset
 from .pipeline.demo import demo as demo
+from .pipeline.diagnosing import Diagnosis as Diagnosis
+from .pipeline.diagnosing import diagnose as diagnose
 from .pipeline.dumping import dump as dump
 from .pipeline.estimating import estimate_ranges as estimate_ranges
 from .pipeline.exporting import export_ranges as export_ranges
@@ -13,6 +15,7 @@ from .pipeline.planning import plan as plan
 from .pipeline.quantizing import Quantization as Quantization
 from .pipeline.quantizing import quantize as quantize
 from .pipeline.recording import record as record
+from .pipeline.report import report as report
 from .pipeline.results import merge as merge
 from .tasks.datasets import open_dataset as open_dataset
 from .tasks.datasets.dataset import Dataset as Dataset

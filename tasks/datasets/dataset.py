@@ -14,6 +14,7 @@ from calispan.tasks.errors import CalispanError, plural
 from calispan.tasks.pack import pack
 from calispan.tasks.runtimes.model import Model
 from calispan.tasks.tensors import InputSpec
+from calispan.tasks.text_table import html_table
 
 # A batch of this size stays in the cache, and keeps memory independent of the chunk size.
 _BATCH_BYTES = 1024 * 1024
@@ -67,6 +68,13 @@ class Dataset:
         inputs = ", ".join(map(str, self.inputs))
         steps = f"; {self.preprocessing}" if self.preprocessing else ""
         return f"<Dataset {self.source.label}: {plural(len(self), kind)} of {inputs}{steps}>"
+
+    def _repr_html_(self) -> str:
+        rows = [
+            {"input": i, "name": spec.name, "dtype": spec.dtype.name, "shape": spec.shape_text}
+            for i, spec in enumerate(self.inputs)
+        ]
+        return html_table(repr(self)[1:-1], rows)
 
     def for_model(self, model: Model | None) -> "Dataset":
         source = self.source.for_model(model, self.samples[0])

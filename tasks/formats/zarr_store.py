@@ -99,6 +99,13 @@ class LazyArrays(Mapping[str, NDArray[Any]]):
     def __len__(self) -> int:
         return len(TABLES + ORIGINS)
 
+    def check_whole(self) -> None:
+        """For a reader that goes to the store itself."""
+        self.check_unchanged()
+        with zarr_errors(self.path):
+            for name in TABLES:
+                _open(self.path, name)
+
     def check_unchanged(self) -> None:
         if self._current_stamp() != self._stamp:
             raise CalispanError(f"{self.path}: changed after it was opened. Read it again.")
@@ -155,20 +162,14 @@ def write(runs: Runs, path: Path) -> None:
 
 
 def _store_histograms(group: Any, histograms: Histograms, tensors: int) -> None:
-    """Tensors by bins, over only the bins that some tensor uses, in rising order of value."""
-    bins = np.flatnonzero(np.bincount(histograms.cells % BINS, minlength=1))
-    bins = bins[np.argsort(bin_edges(bins)[0])]
+    bins = histograms.used_bins()
     _store(group, "bin", bins.astype(np.uint16), "bin")
     for name, edges in zip(("bin_lower", "bin_upper"), bin_edges(bins), strict=True):
         _store(group, name, edges.astype(np.float32), "bin")
-    places = np.zeros(BINS, int)
-    places[bins] = np.arange(len(bins))
     array = _create(group, "histogram", (tensors, len(bins)), np.int64, "tensor", "bin")
     for start in range(0, tensors, array.chunks[0]):
         columns = range(tensors)[start : start + array.chunks[0]]
-        part, block = histograms.take(columns), np.zeros((len(columns), len(bins)), np.int64)
-        block[part.cells // BINS, places[part.cells % BINS]] = part.counts
-        array[start : columns.stop] = block
+        array[start : columns.stop] = histograms.table(columns, bins)
 
 
 def _store(group: Any, name: str, values: NDArray[Any], *dimensions: str) -> None:

@@ -14,7 +14,7 @@ import distributed
 import pytest
 
 import calispan
-from calispan.pipeline import recording
+from calispan.pipeline import collecting
 from tests.helpers import entries, random_samples, refused, write_dataset
 
 LOCAL = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
@@ -54,14 +54,14 @@ def impatient():
 
 
 def on_first_result(monkeypatch, action):
-    original, pending = recording.put_rows, [action]
+    original, pending = collecting.put_rows, [action]
 
     def put_rows(*arguments):
         if pending:
             pending.pop()()
         original(*arguments)
 
-    monkeypatch.setattr(recording, "put_rows", put_rows)
+    monkeypatch.setattr(collecting, "put_rows", put_rows)
 
 
 def test_a_worker_dies_and_the_bytes_are_the_same(cluster, cnn, cli, monkeypatch):

@@ -1,0 +1,1 @@
+"""What per-run records say about tensors, samples and the amount of data."""

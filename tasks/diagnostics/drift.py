@@ -1,0 +1,69 @@
+"""Where two recordings of one model disagree, by more than chance and by enough to matter."""
+
+import numpy as np
+
+from calispan.tasks.diagnostics.convergence import MARGIN
+from calispan.tasks.diagnostics.spans import Floats, Spans, column_blocks, spans_of
+from calispan.tasks.runs import Runs
+from calispan.tasks.text_table import Row, number
+
+LEAST_SHIFT = 0.1
+_FALSE_ALARMS = 0.001
+_MOST_TESTED = 4096
+# A rare new kind of sample moves no quantile, but it clips far more often than chance allows.
+_LEAST_CLIPPED, _TIMES_CHANCE = 0.01, 10
+
+
+def measure_drift(runs: Runs, other: Runs) -> list[Row]:
+    """One row per tensor, the drifted ones first. Both recordings have the same tensors."""
+    rows = []
+    alpha = _FALSE_ALARMS / (2 * len(runs.tensors))
+    chance = _TIMES_CHANCE / min(len(runs), len(other))
+    for columns in column_blocks(runs, other):
+        ours, theirs = (spans_of(each, columns=columns).finite() for each in (runs, other))
+        shifts, clipped = _shifts(ours, theirs), _clipped(ours, theirs)
+        ends = {
+            f"{prefix}{end}": extreme.reduce(each.arrays[end][:, columns])
+            for prefix, each in (("", runs), ("other_", other))
+            for end, extreme in (("min", np.fmin), ("max", np.fmax))
+        }
+        for i, tensor in enumerate(runs.tensors[columns]):
+            moved = abs(shifts[i]) >= LEAST_SHIFT and any(
+                _differ(x[i], y[i], alpha) for x, y in zip(ours, theirs, strict=True)
+            )
+            rows.append(
+                {
+                    **tensor.row(),
+                    **{name: number(values[i]) for name, values in ends.items()},
+                    "shift": number(shifts[i]),
+                    "clipped": float(clipped[i]),
+                    "drifted": bool(moved or clipped[i] >= max(_LEAST_CLIPPED, chance)),
+                }
+            )
+    return sorted(rows, key=lambda r: (not r["drifted"], -abs(r["shift"] or 0) - r["clipped"]))
+
+
+def _shifts(ours: Spans, theirs: Spans) -> Floats:
+    """The largest move of either end's quartiles, as a share of the wider usual range."""
+    before, after = (spans.quantiles([0.25, 0.5, 0.75]) for spans in (ours, theirs))
+    moves = np.concatenate(np.subtract(after, before))
+    largest = moves[np.nan_to_num(np.abs(moves)).argmax(axis=0), np.arange(moves.shape[1])]
+    width = np.maximum(before.width[-1], after.width[-1])
+    return np.asarray(largest / np.where(width == 0, 1, width))
+
+
+def _clipped(ours: Spans, theirs: Spans) -> Floats:
+    reach = ours.extremes()
+    below, above = ((side + MARGIN * reach.width)[:, None] for side in reach)
+    return np.asarray(((theirs.below > below) | (theirs.above > above)).mean(axis=1))
+
+
+def _differ(first: Floats, second: Floats, alpha: float) -> bool:
+    """The two-sample Kolmogorov-Smirnov test."""
+    x, y = (np.sort(v[~np.isnan(v)][:: 1 + len(v) // _MOST_TESTED]) for v in (first, second))
+    if not len(x) or not len(y):
+        return False
+    points = np.concatenate([x, y])
+    shares = [np.searchsorted(values, points, side="right") / len(values) for values in (x, y)]
+    critical = np.sqrt(-np.log(alpha / 2) / 2 * (1 / len(x) + 1 / len(y)))
+    return bool(np.abs(shares[0] - shares[1]).max() > critical)

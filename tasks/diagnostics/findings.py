@@ -1,0 +1,127 @@
+"""The diagnostics in plain words."""
+
+from collections.abc import Iterator, Sequence
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from calispan.tasks.diagnostics.convergence import ENOUGH_RUNS, MARGIN, Convergence
+from calispan.tasks.diagnostics.outliers import FEWEST_RUNS, Outliers
+from calispan.tasks.diagnostics.risk import RISKY_SAMPLE_BITS, Risk
+from calispan.tasks.errors import listing, plural
+from calispan.tasks.runs import Runs
+from calispan.tasks.tensors import Tensor
+from calispan.tasks.text_table import Row, shortened
+
+_MOST_IN_A_COMMAND = 50
+_FLAG_ADVICE = {
+    "non-finite": "NaN or infinity appears in {}. Check those samples, or correct with --set.",
+    "absurdly wide": "No 8-bit scale can cover {}. Keep masks in float, or correct with --set.",
+    "unobserved": "No run has a value for {}. A quantizer may need one from --set.",
+    "dead": "Every value is zero in {}. Check the preprocessing, and that the data is varied.",
+    "constant": "There is only one value in {}. That is harmless if it is meant to be so.",
+}
+
+
+class Finding(NamedTuple):
+    level: Literal["problem", "note", "fine"]
+    topic: str
+    headline: str
+    detail: str
+
+
+def about_outliers(outliers: Outliers, runs: Runs) -> Finding:
+    if len(runs) < FEWEST_RUNS:
+        detail = f"That takes at least {FEWEST_RUNS} runs."
+        return Finding("note", "outliers", "Too few runs to find outliers.", detail)
+    rows = outliers.rows
+    if not rows:
+        detail = "No sample stretches the ranges far beyond what the others need."
+        return Finding("fine", "outliers", "No outlier samples.", detail)
+    named = (f"{r['sample']} ({r['file']})" if r["file"] else r["sample"] for r in rows)
+    parts = [f"Check the scaling and preprocessing of sample {listing(named)}."]
+    if faint := sum(row["problem"] == "faint input" for row in rows):
+        parts.append(f"The input is far fainter than usual in {faint:,} of them.")
+    if infinite := sum(row["times_wider"] == np.inf for row in rows):
+        parts.append(f"A range is made infinite by {infinite:,} of them.")
+    if outliers.gains.max() > 0:
+        best = runs.tensors[int(outliers.gains.argmax())]
+        parts.append(
+            f"Leaving them out wins back {outliers.gains.mean():.1f} bits on average, and "
+            f"{outliers.gains.max():.1f} in {_name(best)}."
+        )
+    if len(rows) <= _MOST_IN_A_COMMAND:
+        samples = ",".join(map(str, sorted(row["sample"] for row in rows)))
+        parts.append(f"To do so, add --exclude {samples} to `calispan ranges`.")
+    else:
+        parts.append("`calispan diagnose --json` lists them all.")
+    return Finding(
+        "problem", "outliers", f"{plural(len(rows), 'outlier sample')}.", " ".join(parts)
+    )
+
+
+def about_tensors(risk: Risk) -> Iterator[Finding]:
+    tensors, lost, is_risky = risk.whole.tensors, risk.bits_lost, risk.risky
+    risky = [column for column in risk.ranking if is_risky[column]]
+    if risky:
+        by_samples = (risk.sample_bits >= RISKY_SAMPLE_BITS).any()
+        worst = listing((f"{_name(tensors[c])} ({lost[c]:.1f} bits)" for c in risky), 3)
+        cause = "a few samples" if by_samples else "a few values within the samples"
+        method = "percentile" if by_samples else "mse"
+        yield Finding(
+            "problem" if by_samples else "note",
+            "tensors",
+            f"{len(risky):,} of {plural(len(tensors), 'tensor')} at risk.",
+            f"Under min/max, {cause} use up much of the 8 bits in {worst}. --method {method} "
+            "clips such extremes, and `calispan quantize` measures whether that pays.",
+        )
+    elif risk.whole.runs >= FEWEST_RUNS and not np.isnan(lost).all():
+        detail = f"Rare extremes cost at most {np.nanmax(lost):.1f} of a tensor's 8 bits."
+        yield Finding("fine", "tensors", "No tensor loses much to rare extremes.", detail)
+    for flag, advice in _FLAG_ADVICE.items():
+        columns = [column for column, found in enumerate(risk.flags) if found == flag]
+        names = [_name(tensors[column]) for column in columns]
+        if flag == "non-finite":
+            firsts = (risk.culprits[column] for column in columns)
+            names = [f"{n} (first at sample {i})" for n, i in zip(names, firsts, strict=True)]
+        if columns:
+            headline = f"{plural(len(columns), f'{flag} tensor')}."
+            level: Literal["note", "problem"] = "note" if flag == "constant" else "problem"
+            yield Finding(level, "tensors", headline, advice.format(listing(names, 3)))
+
+
+def about_convergence(found: Convergence, outliers: int) -> Finding:
+    parts = ["The outliers are set aside here."] if outliers else []
+    if found.growth is not None:
+        parts.append(
+            f"The last doubling of the data widened 9 in 10 ranges by at most {found.growth:.0%}. "
+            f"Of held-out runs, {found.clipped:.1%} would clip in some tensor, and "
+            f"{found.clipped_badly:.1%} by more than {MARGIN:.0%} of its range."
+        )
+    if found.verdict == "enough":
+        return Finding("fine", "convergence", "There is enough data.", " ".join(parts))
+    if found.runs < ENOUGH_RUNS:
+        parts.append(f"Rare extremes take at least {ENOUGH_RUNS} runs to show, not {found.runs}.")
+    else:
+        parts.append("If twice the data does not settle them, clip: the tails are heavy.")
+    return Finding("note", "convergence", "More data would help.", " ".join(parts))
+
+
+def about_drift(rows: Sequence[Row], other: str) -> Finding:
+    drifted = [row for row in rows if row["drifted"]]
+    if not drifted:
+        detail = f"No tensor differs from {other} by enough to matter and by more than chance."
+        return Finding("fine", "drift", "No drift.", detail)
+    names = listing((shortened(row["name"] or row["key"], 50) for row in drifted), 3)
+    return Finding(
+        "problem",
+        "drift",
+        f"Drift in {len(drifted):,} of {plural(len(rows), 'tensor')}.",
+        f"The runs of {other} differ most in {names}. Up to "
+        f"{max(row['clipped'] for row in drifted):.0%} of them would clip badly under these "
+        "ranges. Calibrate on data like that which the model will meet.",
+    )
+
+
+def _name(tensor: Tensor) -> str:
+    return shortened(tensor.label, 50)
