@@ -17,6 +17,7 @@ from calispan.tasks.errors import printable
 from calispan.tasks.methods import HISTOGRAM_METHODS, METHODS
 from calispan.tasks.methods.estimate import estimate
 from calispan.tasks.runs import Runs, take_columns
+from calispan.tasks.tensors import Tensor
 from calispan.tasks.text_table import Row, shortened
 
 # Okabe and Ito's colours, which stay apart under colour blindness.
@@ -58,6 +59,7 @@ def depth(risk: Risk) -> Plot:
         linear = 10 ** np.floor(np.log10(np.quantile(usual[usual > 0], 0.1)))
         axes.set_yscale("symlog", linthresh=linear)
         _plain_numbers(axes.yaxis)
+    axes.use_sticky_edges = False
     axes.set(xlabel=_DEPTH, ylabel="Range", xlim=edges[[0, -1]])
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     _legend(figure)
@@ -75,7 +77,7 @@ def tensors(risk: Risk) -> Plot:
     for i, (label, lost, colour) in enumerate(series):
         middles = places - 0.4 + (i + 0.5) * height
         axes.barh(middles, np.nan_to_num(lost[columns]), height, color=colour, label=label)
-    axes.set_yticks(places, [_label(risk.whole.tensors[c].label, 44) for c in columns], **_VERBATIM)
+    axes.set_yticks(places, [_label(risk.whole.tensors[c], 36) for c in columns], **_VERBATIM)
     axes.set(xlabel="Bits lost, of 8", ylim=(len(columns) - 0.5, -0.5))
     axes.set_xlim(0, max(2, axes.get_xlim()[1]))
     axes.grid(False, axis="y")
@@ -167,7 +169,7 @@ def histogram(runs: Runs, column: int) -> Plot:
             points, height = [ranges.minima[0], ranges.maxima[0]], 0.95 - 0.07 * i
             style = {"color": colour, "transform": axes.get_xaxis_transform(), "linewidth": 1.3}
             axes.plot(np.repeat(points, 2), [0, height, height, 0], label=method, **style)
-    axes.set_title(_label(one.tensors[0].label, 80), loc="left", fontsize=10, **_VERBATIM)
+    axes.set_title(_label(one.tensors[0], 80), loc="left", fontsize=10, **_VERBATIM)
     axes.set(xlabel="Value", ylabel="Values" if one.histograms else "Runs' extremes")
     if axes.lines:
         figure.legend(loc="outside right center", frameon=False)
@@ -199,7 +201,7 @@ def _legend(figure: Plot) -> None:
 
 def _plain_numbers(axis: Any) -> None:
     """Logarithmic axes would use TeX, which a viewer's fonts set badly."""
-    axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,g}"))
+    axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.8g}"))
     low, high = axis.get_view_interval()
     if low > 0 and high < 10 * low:
         axis.set_minor_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
@@ -207,5 +209,7 @@ def _plain_numbers(axis: Any) -> None:
         axis.set_minor_formatter(NullFormatter())
 
 
-def _label(name: str, width: int) -> str:
-    return shortened(printable(name), width)
+def _label(tensor: Tensor, width: int) -> str:
+    """A name that is cut may no longer be unique, so it gains the key."""
+    name = printable(tensor.label)
+    return name if len(name) <= width else f"{shortened(name, width)} ({tensor.key})"

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from calispan.tasks.errors import plural
+from calispan.tasks.errors import CalispanError, listing, plural
 from calispan.tasks.histograms import Histograms
 from calispan.tasks.selection import Indices, Names, among, choose_tensors
 from calispan.tasks.tensors import Tensor
@@ -92,6 +92,8 @@ class Runs:
             chosen = take_rows(self, runs)
         elif runs is not None:
             chosen = take_rows(self, listed_rows(self, runs))
+        if len(self) and not len(chosen):
+            raise CalispanError(f"No run is among {runs}. The samples are {listing(self.indices)}.")
         columns = choose_tensors(self.tensors, name, pattern, op_type)
         if len(columns) == len(self.tensors):
             return chosen

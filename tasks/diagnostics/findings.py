@@ -11,9 +11,9 @@ from calispan.tasks.diagnostics.risk import RISKY_SAMPLE_BITS, Risk
 from calispan.tasks.errors import listing, plural
 from calispan.tasks.runs import Runs
 from calispan.tasks.tensors import Tensor
-from calispan.tasks.text_table import Row, shortened
+from calispan.tasks.text_table import Row
 
-_MOST_IN_A_COMMAND = 50
+_MOST_IN_A_COMMAND, _LONGEST_NAME = 50, 60
 _FLAG_ADVICE = {
     "non-finite": "NaN or infinity appears in {}. Check those samples, or correct with --set.",
     "absurdly wide": "No 8-bit scale can cover {}. Keep masks in float, or correct with --set.",
@@ -39,7 +39,8 @@ def about_outliers(outliers: Outliers, runs: Runs) -> Finding:
         detail = "No sample stretches the ranges far beyond what the others need."
         return Finding("fine", "outliers", "No outlier samples.", detail)
     named = (f"{r['sample']} ({r['file']})" if r["file"] else r["sample"] for r in rows)
-    parts = [f"Check the scaling and preprocessing of sample {listing(named)}."]
+    noun = "samples" if rows[1:] else "sample"
+    parts = [f"Check the scaling and preprocessing of {noun} {listing(named)}."]
     if faint := sum(row["problem"] == "faint input" for row in rows):
         parts.append(f"The input is far fainter than usual in {faint:,} of them.")
     if infinite := sum(row["times_wider"] == np.inf for row in rows):
@@ -52,9 +53,9 @@ def about_outliers(outliers: Outliers, runs: Runs) -> Finding:
         )
     if len(rows) <= _MOST_IN_A_COMMAND:
         samples = ",".join(map(str, sorted(row["sample"] for row in rows)))
-        parts.append(f"To do so, add --exclude {samples} to `calispan ranges`.")
+        parts.append(f"To do so, give --exclude {samples} to the ranges command.")
     else:
-        parts.append("`calispan diagnose --json` lists them all.")
+        parts.append("The diagnose command lists them all with --json.")
     return Finding(
         "problem", "outliers", f"{plural(len(rows), 'outlier sample')}.", " ".join(parts)
     )
@@ -73,7 +74,7 @@ def about_tensors(risk: Risk) -> Iterator[Finding]:
             "tensors",
             f"{len(risky):,} of {plural(len(tensors), 'tensor')} at risk.",
             f"Under min/max, {cause} use up much of the 8 bits in {worst}. --method {method} "
-            "clips such extremes, and `calispan quantize` measures whether that pays.",
+            "clips such extremes, and the quantize command measures whether that pays.",
         )
     elif risk.whole.runs >= FEWEST_RUNS and not np.isnan(lost).all():
         detail = f"Rare extremes cost at most {np.nanmax(lost):.1f} of a tensor's 8 bits."
@@ -112,7 +113,7 @@ def about_drift(rows: Sequence[Row], other: str) -> Finding:
     if not drifted:
         detail = f"No tensor differs from {other} by enough to matter and by more than chance."
         return Finding("fine", "drift", "No drift.", detail)
-    names = listing((shortened(row["name"] or row["key"], 50) for row in drifted), 3)
+    names = listing((_brief(row["name"], row["key"]) for row in drifted), 3)
     return Finding(
         "problem",
         "drift",
@@ -124,4 +125,9 @@ def about_drift(rows: Sequence[Row], other: str) -> Finding:
 
 
 def _name(tensor: Tensor) -> str:
-    return shortened(tensor.label, 50)
+    return _brief(tensor.name, str(tensor.key))
+
+
+def _brief(name: str, key: str) -> str:
+    """In a sentence, a key reads better than the long name of fused operators."""
+    return name if 0 < len(name) <= _LONGEST_NAME else key

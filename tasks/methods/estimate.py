@@ -68,7 +68,7 @@ def _from_values(runs: Runs, method: str, options: Mapping[str, Any]) -> tuple[T
         if len(values.counts):  # Else it stays unobserved, or infinite.
             ends = _clip_points(values, method, options)
             minima[column], maxima[column] = np.clip(ends, values.lower[0], values.upper[-1])
-    return minima, maxima
+    return minima + 0, maxima + 0  # Adding zero turns -0 into 0.
 
 
 def _clip_points(
