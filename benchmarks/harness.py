@@ -1,12 +1,17 @@
-"""Run jobs in fresh processes, interleaved, and measure their time and peak memory."""
+"""Run commands in fresh processes, interleaved, and measure their time and peak memory."""
 
-import json
-import os
+import re
+import shutil
 import statistics
 import subprocess
 import sys
+import threading
 import time
+from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
+
+import psutil
 
 
 @dataclass
@@ -23,18 +28,37 @@ class Timings:
         return (max(self.seconds) - min(self.seconds)) / self.median
 
 
-def run(job, timings=None, **arguments):
-    """Run a function of benchmarks.jobs, by name, as a whole process."""
-    timings = timings or Timings()
-    command = [sys.executable, "-m", "benchmarks.jobs", job, json.dumps(arguments, default=str)]
-    start = time.perf_counter()
-    process = subprocess.Popen(command, stderr=subprocess.PIPE)
-    with process.stderr:
-        errors = process.stderr.read()
-    _, status, usage = os.wait4(process.pid, 0)
-    timings.seconds.append(time.perf_counter() - start)
-    process.returncode = os.waitstatus_to_exitcode(status)
-    if process.returncode:
-        raise RuntimeError(f"{job} failed:\n{errors.decode()}")
-    timings.peak_mb = max(timings.peak_mb, usage.ru_maxrss / 1024)
+def interleave(jobs, rounds):
+    """`jobs` maps a fresh working folder to the arguments of `python` to run there."""
+    timings = {folder: Timings() for folder in jobs}
+    for _ in range(rounds):
+        for folder, arguments in jobs.items():
+            shutil.rmtree(folder, ignore_errors=True)
+            folder.mkdir(parents=True)
+            _run([sys.executable, *map(str, arguments)], folder, timings[folder])
     return timings
+
+
+def _run(command, folder, timings):
+    peaks, finished = {}, threading.Event()
+    with (folder / "log").open("w") as log:
+        start = time.perf_counter()
+        process = subprocess.Popen(command, cwd=folder, stdout=log, stderr=log)
+        watcher = threading.Thread(target=_watch, args=(process.pid, peaks, finished))
+        watcher.start()
+        status = process.wait()
+        timings.seconds.append(time.perf_counter() - start)
+    finished.set()
+    watcher.join()
+    if status:
+        raise RuntimeError(f"{command} failed:\n{(folder / 'log').read_text()[-2000:]}")
+    timings.peak_mb = max(timings.peak_mb, sum(peaks.values()) / 1024)
+
+
+def _watch(pid, peaks, finished):
+    """Each process's high-water mark. getrusage would count this process's size in theirs."""
+    while not finished.wait(0.1):
+        with suppress(psutil.Error, OSError, TypeError):
+            for each in (pid, *(child.pid for child in psutil.Process(pid).children(True))):
+                status = Path(f"/proc/{each}/status").read_text()
+                peaks[each] = int(re.search(r"VmHWM:\s*(\d+)", status)[1])

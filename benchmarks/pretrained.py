@@ -7,6 +7,7 @@ from pydoc_data.topics import topics
 import numpy as np
 import onnx
 import skimage.data
+from ai_edge_litert import schema_py_generated as schema
 from huggingface_hub import hf_hub_download
 from onnx import TensorProto, helper, numpy_helper
 from PIL import Image
@@ -14,10 +15,12 @@ from safetensors.numpy import load_file
 from tokenizers import Tokenizer
 
 from benchmarks.workloads import cached, write_samples
+from tests.model_builder import ModelBuilder
 
 MINILM = "Xenova/all-MiniLM-L6-v2"
 # The colour photographs that come inside scikit-image's wheel.
 PHOTOGRAPHS = ("astronaut", "chelsea", "coffee", "rocket", "hubble_deep_field", "retina")
+_BLOCKS = [f"layer{stage}.{i}" for stage in (1, 2, 3, 4) for i in (0, 1)]
 
 
 def minilm():
@@ -62,7 +65,7 @@ def _build_resnet18(path):
 
     x = node("Relu", [conv("image", "conv1", 2)], "relu")
     x = node("MaxPool", [x], "maxpool", kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4)
-    for block in (f"layer{stage}.{i}" for stage in (1, 2, 3, 4) for i in (0, 1)):
+    for block in _BLOCKS:
         stride = 2 if f"{block}.downsample.0" in layers else 1
         y = node("Relu", [conv(x, f"{block}.conv1", stride)], f"{block}.relu1")
         y = conv(y, f"{block}.conv2")
@@ -77,6 +80,29 @@ def _build_resnet18(path):
     graph = helper.make_graph(nodes, "resnet18", image, logits, constants)
     opsets = [helper.make_opsetid("", 17)]
     onnx.save(helper.make_model(graph, opset_imports=opsets, ir_version=9), path)
+
+
+def resnet18_tflite():
+    return cached("resnet18.tflite", _build_resnet18_tflite)
+
+
+def _build_resnet18_tflite(path):
+    """The same layers, for timing: TFLite pads strided ones on one side, so outputs differ."""
+    layers, model = resnet18_layers(), ModelBuilder()
+
+    def conv(x, name, stride=1, activation="NONE"):
+        weights, bias = layers[name]
+        return model.conv(x, weights.transpose(0, 2, 3, 1), bias, stride, activation=activation)
+
+    x = conv(model.input((1, 224, 224, 3)), "conv1", 2, "RELU")
+    pool = schema.Pool2DOptionsT(strideW=2, strideH=2, filterWidth=3, filterHeight=3)
+    x = model.op("MAX_POOL_2D", [x], (1, 56, 56, 64), pool)
+    for block in _BLOCKS:
+        stride = 2 if f"{block}.downsample.0" in layers else 1
+        y = conv(conv(x, f"{block}.conv1", stride, "RELU"), f"{block}.conv2")
+        x = conv(x, f"{block}.downsample.0", 2) if stride == 2 else x
+        x = model.op("ADD", [x, y], options=schema.AddOptionsT(schema.ActivationFunctionType.RELU))
+    model.save(path, [model.dense(model.mean(x, [1, 2]), *layers["fc"])])
 
 
 def crops(size, count, seed):

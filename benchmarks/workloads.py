@@ -7,6 +7,8 @@ from pathlib import Path
 import h5py
 import numpy as np
 
+import calispan
+from tests.helpers import make_runs
 from tests.model_builder import ModelBuilder
 
 CACHE = Path(os.environ.get("CALISPAN_BENCH_CACHE", Path(tempfile.gettempdir(), "calispan-bench")))
@@ -77,3 +79,15 @@ def noise(shape, count):
     samples = ([random.random(shape, np.float32) * 2 - 1] for _ in range(count))
     name = f"noise-{'x'.join(map(str, shape))}-{count}.h5"
     return cached(name, lambda path: write_samples(path, samples))
+
+
+def result(count, operators, suffix):
+    """A result file of seeded ranges that vary from run to run as real ones do."""
+
+    def build(path):
+        random = np.random.default_rng(0)
+        reach = np.exp(0.15 * random.standard_normal((count, operators + 1), np.float32))
+        reach *= random.lognormal(1, 1, operators + 1)
+        calispan.merge(make_runs(-reach, reach), path)
+
+    return cached(f"result-{count}-{operators}{suffix}", build)
