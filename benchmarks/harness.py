@@ -31,6 +31,10 @@ class Timings:
 def interleave(jobs, rounds):
     """`jobs` maps a fresh working folder to the arguments of `python` to run there."""
     timings = {folder: Timings() for folder in jobs}
+    for path in {x for arguments in jobs.values() for x in arguments if isinstance(x, Path)}:
+        with path.open("rb") as file:  # Or the first job would fill the page cache for the rest.
+            while file.read(2**20):
+                pass
     for _ in range(rounds):
         for folder, arguments in jobs.items():
             shutil.rmtree(folder, ignore_errors=True)

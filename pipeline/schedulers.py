@@ -12,10 +12,10 @@ from dask.typing import Key
 from calispan.pipeline.cluster import Cluster, connect
 from calispan.pipeline.local import LOCAL_SCHEDULERS, Graph, Receiver, count_workers, run_locally
 from calispan.tasks.datasets.dataset import Dataset
+from calispan.tasks.datasets.one_hdf5 import OneHdf5Source
 from calispan.tasks.errors import CalispanError, log
 
-# Reading many small samples holds h5py's lock, so processes repay their start-up.
-_PROCESSES_FROM_SAMPLES = 30_000
+_PROCESSES_FROM_SAMPLES = 10_000  # Where they repay their start-up.
 _SMALL_SAMPLE_BYTES = 64 * 1024
 
 
@@ -40,9 +40,8 @@ def open_scheduler(choice: Any, workers: int | None, dataset: Dataset) -> Iterat
         with suppress(ValueError):
             choice = sys.modules["distributed"].Client.current()
     if choice is None:
-        many = len(dataset) >= _PROCESSES_FROM_SAMPLES
-        small = dataset.sample_bytes < _SMALL_SAMPLE_BYTES
-        choice = "processes" if many and small and count_workers(workers) > 1 else "threads"
+        many = len(dataset) >= _PROCESSES_FROM_SAMPLES and count_workers(workers) > 1
+        choice = "processes" if many and _threads_would_queue(dataset) else "threads"
     if choice in LOCAL_SCHEDULERS:
         yield Local(choice, count_workers(workers))
         return
@@ -57,3 +56,10 @@ def open_scheduler(choice: Any, workers: int | None, dataset: Dataset) -> Iterat
             yield cluster
     else:
         yield Cluster(choice)
+
+
+def _threads_would_queue(dataset: Dataset) -> bool:
+    """Whether much of each sample's time goes under the GIL or h5py's lock."""
+    if dataset.model_inputs:
+        return dataset.sample_bytes < _SMALL_SAMPLE_BYTES
+    return isinstance(dataset.source, OneHdf5Source)

@@ -1,6 +1,8 @@
 """The one place that opens HDF5 files and explains why that failed."""
 
 import errno
+import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,6 +12,7 @@ import h5py
 from calispan.tasks.errors import CalispanError, ResourceError, file_errors
 
 _LOCK_ERRORS = (errno.EAGAIN, errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP)
+_METADATA_CACHE_BYTES = 64 * 1024
 SUFFIXES = (".h5", ".hdf5")
 
 
@@ -20,6 +23,7 @@ def read_hdf5(path: Path, label: object = None) -> Iterator[h5py.File]:
     with file_errors(label):
         try:
             with h5py.File(path, "r") as file:
+                _shrink_cache(file)
                 yield file
         except (OSError, KeyError, RuntimeError, UnicodeError) as error:
             code = getattr(error, "errno", None)
@@ -37,8 +41,31 @@ def read_hdf5(path: Path, label: object = None) -> Iterator[h5py.File]:
 
 
 @contextmanager
-def write_hdf5(path: Path, mode: str = "w") -> Iterator[h5py.File]:
+def write_hdf5(path: Path) -> Iterator[h5py.File]:
     """Open a file that no one else can see yet."""
     # Through a Python file, a full disk is a plain OSError, and HDF5 can still close cleanly.
-    with path.open(f"{mode[0]}+b") as stream, h5py.File(stream, mode) as file:
+    with path.open("w+b") as stream, h5py.File(stream, "w") as file:
         yield file
+
+
+@contextmanager
+def copy_into_hdf5(path: Path, mode: str) -> Iterator[h5py.File]:
+    """Like `write_hdf5` and twice as fast, but safe on a full disk only if no dataset is opened."""
+    try:
+        with h5py.File(path, mode, locking=False) as file:
+            _shrink_cache(file)
+            yield file
+    except (RuntimeError, ValueError, KeyError) as error:
+        cause = re.search(r"errno = (\d+)", str(error))
+        if not cause:
+            raise
+        raise OSError(int(cause[1]), os.strerror(int(cause[1]))) from error
+
+
+def _shrink_cache(file: h5py.File) -> None:
+    """ONE's layouts have countless objects that are each met once, so caching them only costs."""
+    config = file.id.get_mdc_config()
+    config.set_initial_size = True
+    config.initial_size = config.min_size = _METADATA_CACHE_BYTES
+    config.incr_mode = config.decr_mode = 0  # It still grows to hold a large group's names.
+    file.id.set_mdc_config(config)

@@ -35,15 +35,21 @@ def exact_extremes(values: NDArray[Any]) -> Extremes:
 def quick_extremes(block: NDArray[Any]) -> NDArray[np.float32]:
     """Plain minima and maxima of each sample in a packed block, as two rows.
 
-    They obey ONE's rule only where `trusted` says so.
+    They obey ONE's rule except where `untrusted` says so.
     """
     rows = as_float32(block).reshape(len(block), block[0].size)
-    return np.stack([rows.min(axis=1, initial=np.inf), rows.max(axis=1, initial=-np.inf)])
+    ends = np.empty((2, len(rows)), np.float32)
+    np.minimum.reduce(rows, axis=1, initial=np.inf, out=ends[0])
+    np.maximum.reduce(rows, axis=1, initial=-np.inf, out=ends[1])
+    return ends
 
 
-def trusted(reductions: NDArray[np.float32]) -> NDArray[np.bool_]:
-    """Which columns of plain reductions met no NaN, infinity, -FLT_MAX or empty tensor."""
-    return np.asarray(np.abs(reductions).max(axis=0) < FLT_MAX)
+def untrusted(reductions: NDArray[np.float32]) -> list[int]:
+    """The columns of plain reductions that met a NaN, an infinity, -FLT_MAX or no value."""
+    magnitudes = np.abs(reductions)
+    if np.maximum.reduce(magnitudes, axis=None) < FLT_MAX:
+        return []
+    return list(np.flatnonzero(~(magnitudes.max(axis=0) < FLT_MAX)).tolist())
 
 
 def as_float32(values: NDArray[Any]) -> NDArray[np.float32]:

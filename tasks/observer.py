@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from calispan.tasks.minmax import FLT_MAX, Extremes, exact_extremes, trusted
+from calispan.tasks.minmax import Extremes, exact_extremes, untrusted
 from calispan.tasks.runtimes import open_session
 from calispan.tasks.runtimes.model import Model, Session
 
@@ -38,10 +38,10 @@ class Observer:
             session = self._current
             session.run(inputs)
             reductions = session.reductions()
-            if np.abs(reductions).max() < FLT_MAX:
+            tripped = untrusted(reductions)
+            if not tripped:
                 self._current = self._fast
                 return reductions, {}
-            tripped = np.flatnonzero(~trusted(reductions)).tolist()
             self._current = self._exposing(tripped)
             if self._current is session:
                 return reductions, {c: exact_extremes(session.tensor(c)) for c in tripped}

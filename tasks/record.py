@@ -9,7 +9,7 @@ import numpy as np
 
 from calispan.tasks.datasets.dataset import Batch, Dataset
 from calispan.tasks.errors import CalispanError
-from calispan.tasks.minmax import Extremes, exact_extremes, quick_extremes, trusted
+from calispan.tasks.minmax import Extremes, exact_extremes, quick_extremes, untrusted
 from calispan.tasks.observer import Observer
 from calispan.tasks.runs import EXTREMES, TABLES, Runs, blank_runs
 from calispan.tasks.runtimes.model import Model
@@ -79,7 +79,7 @@ def _record_data(runs: Runs, start: int, batch: Batch, counter: "Counter | None"
         block = batch.blocks[tensor.key.position]
         plain = quick_extremes(block)
         runs.minima[rows, column], runs.maxima[rows, column] = plain
-        for offset in np.flatnonzero(~trusted(plain)).tolist():
+        for offset in untrusted(plain):
             _correct(runs, start + offset, column, exact_extremes(block[offset, ...]))
         if counter:
             counter.add(column, block)

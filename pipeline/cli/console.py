@@ -1,5 +1,7 @@
 """How the programs talk: notes, warnings and errors on stderr, results on stdout."""
 
+import atexit
+import gc
 import json
 import logging
 import signal
@@ -16,6 +18,7 @@ _INTERRUPTED = 130
 
 
 def run_program(command: click.Command, name: str, usage_exit: int = 2) -> None:
+    atexit.register(gc.freeze)  # Collecting garbage on the way out can take 0.4 s.
     handler = _Notes()
     log.addHandler(handler)
     log.setLevel(logging.INFO)

@@ -1,9 +1,11 @@
 """ONE's calibration HDF5: a dataset at /value/<sample>/<input>, typed or raw."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from io import BufferedReader
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, NamedTuple
 
 import h5py
 import numpy as np
@@ -17,6 +19,19 @@ from calispan.tasks.tensors import InputSpec
 
 # From this size on, it pays to read a tensor's bytes outside h5py's process-wide lock.
 _DIRECT_READ_BYTES = 64 * 1024
+# Looking up many samples in a row keeps HDF5 in the cache, and its lock with one thread.
+_BURST_BYTES = 32 * 2**20
+
+
+class _Extent(NamedTuple):
+    """Where a tensor lies in the file."""
+
+    offset: int
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+
+_Found = NDArray[Any] | _Extent
 
 
 @dataclass(frozen=True)
@@ -34,11 +49,15 @@ class OneHdf5Source(Source):
         return self.holds_bytes
 
     def read(self, samples: Sequence[int]) -> Iterator[Sample]:
-        with read_hdf5(self.path, self.label) as file, self.path.open("rb", buffering=0) as stream:
+        size = sum(spec.nbytes for spec in self.inputs)
+        burst = max(1, _BURST_BYTES // max(size, _DIRECT_READ_BYTES))
+        with read_hdf5(self.path, self.label) as file, self.path.open("rb") as stream:
             group = file[self.group].id
-            readers = [_TensorReader(file, stream) for _ in self.inputs]
-            for sample in samples:
-                yield self._read_sample(group, sample, readers)
+            readers = [_TensorReader(file) for _ in self.inputs]
+            for start in range(0, len(samples), burst):
+                found = [self._find(group, i, readers) for i in samples[start : start + burst]]
+                for tensors, name in found:
+                    yield Sample([_loaded(tensor, stream) for tensor in tensors], name)
 
     def paths(self) -> Iterator[Path]:
         yield self.path
@@ -46,7 +65,9 @@ class OneHdf5Source(Source):
     def fingerprint(self) -> str:
         return fingerprint_files(self.paths(), self.group)
 
-    def _read_sample(self, group: Any, sample: int, readers: list["_TensorReader"]) -> Sample:
+    def _find(
+        self, group: Any, sample: int, readers: list["_TensorReader"]
+    ) -> tuple[list[_Found], str]:
         try:
             record = h5g.open(group, b"%d" % sample)
             if record.get_num_objs() != len(readers):
@@ -64,18 +85,17 @@ class OneHdf5Source(Source):
                 f"at {self.group}/{sample}/<input>, with inputs numbered from 0."
             ) from error
         description = h5py.Group(record).attrs.get("desc", "") if self.described else ""
-        return Sample(tensors, description if isinstance(description, str) else "")
+        return tensors, description if isinstance(description, str) else ""
 
 
 class _TensorReader:
     """Reads one input of many samples through h5py's low-level API, which is 3 times faster."""
 
-    def __init__(self, file: h5py.File, stream: BinaryIO) -> None:
+    def __init__(self, file: h5py.File) -> None:
         self._file_number = file.id.fileno if file.userblock_size == 0 else None
-        self._stream = stream
         self._stored_type: Any = None
 
-    def read(self, dataset: Any) -> NDArray[Any]:
+    def read(self, dataset: Any) -> _Found:
         stored_type = dataset.get_type()
         if self._stored_type is None or stored_type != self._stored_type:
             if dataset.dtype.kind not in "biufc":
@@ -84,19 +104,25 @@ class _TensorReader:
             self._dtype = np.dtype(dataset.dtype.name)
             self._memory_type = h5t.py_create(self._dtype)
             self._same_bytes = stored_type == self._memory_type
-        tensor = np.empty(dataset.shape, self._dtype)
-        if tensor.size and not self._read_directly(dataset, tensor):
+        shape = dataset.shape
+        if self._same_bytes and math.prod(shape) * self._dtype.itemsize >= _DIRECT_READ_BYTES:
+            offset = dataset.get_offset()  # None unless it is stored in one uncompressed piece.
+            if offset is not None and dataset.fileno == self._file_number:
+                return _Extent(offset, shape, self._dtype)
+        tensor = np.empty(shape, self._dtype)
+        if tensor.size:
             dataset.read(h5s.ALL, h5s.ALL, tensor, self._memory_type)
         return tensor
 
-    def _read_directly(self, dataset: Any, tensor: NDArray[Any]) -> bool:
-        if tensor.nbytes < _DIRECT_READ_BYTES or not self._same_bytes:
-            return False
-        offset = dataset.get_offset()  # None unless it is stored in one uncompressed piece.
-        if offset is None or dataset.fileno != self._file_number:
-            return False
-        self._stream.seek(offset)
-        return bool(self._stream.readinto(tensor) == tensor.nbytes)  # type: ignore[attr-defined]
+
+def _loaded(found: _Found, stream: BufferedReader) -> NDArray[Any]:
+    if not isinstance(found, _Extent):
+        return found
+    tensor = np.empty(found.shape, found.dtype)
+    stream.seek(found.offset)
+    if stream.readinto(tensor.data) < tensor.nbytes:
+        raise OSError("a tensor runs past its end")
+    return tensor
 
 
 def open_one_hdf5(path: Path, group_name: str) -> OneHdf5Source:

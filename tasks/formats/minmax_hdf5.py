@@ -1,18 +1,18 @@
 """ONE's min/max HDF5: [min, max] at /value/run_<r>/model_<m>/subg_<s>/{input_<i>,op_<k>}."""
 
-import io
 import re
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+from uuid import uuid4
 
 import h5py
 import numpy as np
 from h5py import h5d, h5g, h5o, h5p, h5s, h5t
 
 from calispan.tasks.errors import CalispanError
-from calispan.tasks.hdf5 import read_hdf5, write_hdf5
+from calispan.tasks.hdf5 import copy_into_hdf5, read_hdf5
 from calispan.tasks.runs import Runs, bare_runs, envelope
 from calispan.tasks.tensors import Tensor, TensorKey
 
@@ -99,7 +99,7 @@ def _children(group: Any) -> list[bytes]:
 
 
 def write(runs: Runs, path: Path) -> None:
-    with write_hdf5(path) as file:
+    with copy_into_hdf5(path, "w") as file:
         file.create_group("value")
         _write_runs(runs, file)
 
@@ -107,7 +107,7 @@ def write(runs: Runs, path: Path) -> None:
 def append(runs: Runs, existing: Path, path: Path) -> None:
     """Write everything in `existing`, foreign groups included, and then these runs."""
     shutil.copyfile(existing, path)
-    with write_hdf5(path, "r+") as file:
+    with copy_into_hdf5(path, "r+") as file:
         _write_runs(runs, file)
 
 
@@ -122,7 +122,7 @@ def _write_runs(runs: Runs, file: h5py.File) -> None:
     ]
     target = file["value"]
     first = len(target)
-    with h5py.File(io.BytesIO(), "w") as scratch:
+    with h5py.File(f"template-{uuid4()}", "w", driver="core", backing_store=False) as scratch:
         template = scratch.create_group("run")
         template.create_group("model_0/subg_0")
         datasets = [_compact_pair(template, name) for name in names]

@@ -4,8 +4,10 @@ The optimiser does not fuse away a tensor that has another reader, so every obse
 computed as the model states it, while convolutions still get their fast layout.
 """
 
+import threading
 from collections.abc import Collection, Sequence
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,31 +23,45 @@ _REARRANGING = ("Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten", "Iden
 _PREFIX = "calispan/"
 
 
-class OnnxSession:
+class _RunningCopy:
+    """The loaded model. ONNX Runtime lets threads run it at once, so they share its weights."""
+
     def __init__(
         self, model: Model, content: bytes, exposed: Collection[int], reduce: bool
     ) -> None:
         proto = parse(content, model.label)
-        self._model = model
         names = [tensor.name for tensor in model.tensors]
         if reduce:
             names = _insert_reductions(proto, model)
-        self._exposed = {column: names[column] for column in exposed}
+        self.exposed = {column: names[column] for column in exposed}
         listed = {value.name for value in proto.graph.output}
-        extra = sorted({*self._exposed.values(), *([_PREFIX] if reduce else [])} - listed)
+        extra = sorted({*self.exposed.values(), *([_PREFIX] if reduce else [])} - listed)
         proto.graph.output.extend(map(helper.make_empty_tensor_value_info, extra))
-        self._names = [*model.outputs, *extra]
+        self.outputs = [*model.outputs, *extra]
+        self.engine = start_session(proto, model.path.parent)
+
+
+_in_use: WeakValueDictionary[object, _RunningCopy] = WeakValueDictionary()
+_loading = threading.Lock()
+
+
+class OnnxSession:
+    def __init__(
+        self, model: Model, content: bytes, exposed: Collection[int], reduce: bool
+    ) -> None:
+        key = (model, frozenset(exposed), reduce)
+        with _loading:
+            copy = _in_use[key] = _in_use.get(key) or _RunningCopy(model, content, exposed, reduce)
+        self._model, self._copy = model, copy
         self._halves = [i for i, tensor in enumerate(model.tensors) if tensor.dtype == "float16"]
-        self._session = start_session(proto, model.path.parent)
         self._results: dict[str, Any] = {}
 
     def run(self, inputs: Sequence[NDArray[Any]]) -> None:
         self._results = {}
         feed = {spec.name: tensor for spec, tensor in zip(self._model.inputs, inputs, strict=True)}
         with runtime_errors():
-            self._results = dict(
-                zip(self._names, self._session.run(self._names, feed), strict=True)
-            )
+            values = self._copy.engine.run(self._copy.outputs, feed)
+        self._results = dict(zip(self._copy.outputs, values, strict=True))
 
     def reductions(self) -> NDArray[np.float32]:
         packed: NDArray[np.float32] = self._results[_PREFIX].reshape(3, -1)
@@ -54,7 +70,7 @@ class OnnxSession:
         return packed
 
     def tensor(self, column: int) -> NDArray[Any]:
-        values: NDArray[Any] = self._results[self._exposed[column]]
+        values: NDArray[Any] = self._results[self._copy.exposed[column]]
         return _as_half(values) if self._model.tensors[column].dtype == "float16" else values
 
     def outputs(self) -> list[NDArray[Any]]:
