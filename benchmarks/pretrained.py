@@ -128,8 +128,8 @@ def photos(prepare, size, count, seed=0):
     return cached(name, lambda path: write_samples(path, samples))
 
 
-def sentences(start, stop):
-    """MiniLM's inputs for a slice of the shuffled sentences of Python's help, unpadded."""
+def sentences(start, stop, padding=0):
+    """MiniLM's inputs for a slice of the shuffled sentences of Python's help."""
 
     def build(path):
         text = " ".join(" ".join(topics.values()).split())
@@ -140,6 +140,8 @@ def sentences(start, stop):
         tokenizer.padding = None
         encoded = tokenizer.compile().encode_batch(found[start:stop])
         parts = ((e.ids, e.attention_mask, e.type_ids) for e in encoded)
-        write_samples(path, ([np.array([x], np.int64) for x in part] for part in parts))
+        write_samples(
+            path, ([np.array([[*x, *[0] * padding]], np.int64) for x in p] for p in parts)
+        )
 
-    return cached(f"sentences-{start}-{stop}.h5", build)
+    return cached(f"sentences-{start}-{stop}-{padding}.h5", build)

@@ -1,9 +1,19 @@
-"""Memory at ten times the samples, and planning a million: python -m benchmarks.scale"""
+"""How time and memory grow, and what bounds a large cluster: python -m benchmarks.scale"""
+
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
 
 import h5py
 import numpy as np
+from dask.distributed import Client
 
+import calispan
 from benchmarks import harness, workloads
+from tests.model_builder import ModelBuilder
+
+ROUNDS = 3
 
 
 def million(path):
@@ -15,22 +25,82 @@ def million(path):
             group.links.create_hard(b"%d" % sample, group, b"0")
 
 
-def main():
-    model = workloads.cached("mobilenet.tflite", workloads.mobilenet)
-    data = workloads.noise((1, 224, 224, 3), 7200)
-    outputs = [workloads.CACHE / "scale.zarr", workloads.CACHE / "scale.bin"]
-    small, large = (
-        harness.run("record", data=data, count=count, model=model, outputs=outputs)
-        for count in (720, 7200)
-    )
+def chain(operators, path):
+    model = ModelBuilder()
+    x = model.input((1, 32, 32, 3))
+    for _ in range(operators):
+        x = model.op("MUL", [x, model.constant([-1])])
+    model.save(path, [x])
+
+
+def record(data, model, count):
+    outputs = ["-o", "runs.zarr", "-o", "runs.bin"]
+    return ["-m", "calispan", "record", data, "--model", model, "--limit", count, *outputs]
+
+
+def tenfold(title, base, large, scratch):
+    jobs = {scratch / "base": base, scratch / "large": large}
+    a, b = harness.interleave(jobs, ROUNDS).values()
     print(
-        f"MobileNet, 720 and 7,200 samples of a {data.stat().st_size / 1e9:.1f} GB file: "
-        f"{small.peak_mb:.0f} and {large.peak_mb:.0f} MB "
-        f"({large.peak_mb / small.peak_mb:.2f} times), "
-        f"{small.median:.1f} and {large.median:.1f} s ({large.median / small.median:.1f} times)"
+        f"{title}: {a.median:.1f} and {b.median:.1f} s ({b.median / a.median:.1f} times), "
+        f"{a.peak_mb:.0f} and {b.peak_mb:.0f} MB ({b.peak_mb / a.peak_mb:.2f} times)"
     )
-    planning = harness.run("plan", data=workloads.cached("million.h5", million))
-    print(f"Planning 1,000,000 samples: {planning.median:.1f} s, {planning.peak_mb:.0f} MB")
+
+
+def growth(scratch):
+    model = workloads.cached("mobilenet.tflite", workloads.mobilenet)
+    data = workloads.noise((1, 224, 224, 3), 10_000)
+    jobs = (record(data, model, count) for count in (700, 7000))
+    tenfold("MobileNet, 700 and 7,000 samples", *jobs, scratch)
+    data = workloads.noise((1, 32, 32, 3), 20_000)
+    models = (workloads.cached(f"chain-{n}.tflite", partial(chain, n)) for n in (300, 3000))
+    jobs = (record(data, model, 3000) for model in models)
+    tenfold("A chain, 300 and 3,000 operators", *jobs, scratch)
+
+
+def single_jobs(scratch):
+    script = "import calispan, sys; calispan.plan(sys.argv[1]).graph"
+    runs = workloads.result(100_000, 999, ".zarr")
+    jobs = {
+        "--help": ["-m", "calispan", "--help"],
+        "Planning 1,000,000 samples": ["-c", script, workloads.cached("million.h5", million)],
+        "Report, 1,000 by 100,000": ["-m", "calispan", "report", str(runs), "-o", "report.html"],
+    }
+    timings = harness.interleave({scratch / title: job for title, job in jobs.items()}, ROUNDS)
+    for folder, found in timings.items():
+        sizes = (
+            f", a file of {path.stat().st_size / 1e6:.1f} MB" for path in folder.glob("*.html")
+        )
+        print(f"{folder.name}: {found.median:.2f} s, {found.peak_mb:.0f} MB{''.join(sizes)}")
+
+
+def cost_per_task(scratch):
+    """The scheduler runs in this process, so its processor time is the job's serial part."""
+    model = workloads.cached("mobilenet.tflite", workloads.mobilenet)
+    data, seconds = workloads.noise((1, 224, 224, 3), 2000), []
+    with Client(n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None):
+        for chunk_size in (100, 100, 1):  # The first only warms the workers.
+            start = time.process_time()
+            calispan.record(data, model, scratch / "a.zarr", chunk_size=chunk_size, overwrite=True)
+            seconds.append(time.process_time() - start)
+    print(f"Scheduler and client: {1000 * (seconds[2] - seconds[1]) / (2000 - 20):.1f} ms per task")
+
+
+def cost_per_run(scratch):
+    runs = calispan.read_runs(workloads.result(200_000, 100, ".bin"))
+    for suffix, count in ((".bin", 200_000), (".zarr", 200_000), (".h5", 5000)):
+        part, seconds = runs.select(runs=slice(count)), []
+        for _ in range(ROUNDS):
+            start = time.perf_counter()
+            calispan.merge(part, scratch / f"merged{suffix}", overwrite=True)
+            seconds.append(time.perf_counter() - start)
+        print(f"Final merge to {suffix}: {1e6 * np.median(seconds) / count:.1f} us per run of 101")
+
+
+def main():
+    for measure in (growth, single_jobs, cost_per_task, cost_per_run):
+        with tempfile.TemporaryDirectory() as scratch:
+            measure(Path(scratch))
 
 
 if __name__ == "__main__":

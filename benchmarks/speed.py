@@ -5,7 +5,7 @@ Every job is a whole process. It also runs on two samples, which gives its start
 
 import argparse
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tabulate import tabulate
@@ -99,6 +99,11 @@ def minilm_onnx():
     return Contest(pretrained.sentences(0, 1000), pretrained.minilm(), 1000, pairs)
 
 
+def minilm_masked():
+    """Padding puts -FLT_MAX into every sample's attention, which trips the guard each time."""
+    return replace(minilm_onnx(), data=pretrained.sentences(0, 1000, padding=8))
+
+
 def small_samples():
     pairs = [("to OMMD", "h5py_minmax", 2.5, same_pairs)]
     return Contest(workloads.noise((1, 28, 28, 1), 100_000), None, 100_000, pairs)
@@ -122,7 +127,7 @@ def read_hdf5():
 CONTESTS = {
     make.__name__: make
     for make in (
-        *(mobilenet, resnet18, resnet8, resnet18_onnx, minilm_onnx),
+        *(mobilenet, resnet18, resnet8, resnet18_onnx, minilm_onnx, minilm_masked),
         *(small_samples, large_samples, write_hdf5, read_hdf5),
     )
 }

@@ -12,11 +12,14 @@ from calispan.tasks.histograms import BINS, NEGATIVE, Histograms
 from calispan.tasks.minmax import as_float32
 
 # Adding to one counter again and again stalls the processor, and half of a ReLU's values are
-# zero. So zeros take turns among spare counters, as do the values that are not counted.
-_TURNS = 32
-_ZEROS, _IGNORED, _WIDTH = BINS, BINS + _TURNS, BINS + 2 * _TURNS
-_BLOCK = 1024
-_MAGNITUDE, _NOT_FINITE, _MASK_BITS = NEGATIVE - 1, 0x7F80, 0xFF7FFFFF
+# zero. So each bin has several counters, which neighbouring values use in turn.
+_LANES = 4
+_MOST_PENDING = 2**32  # Lanes are 32 bits wide, to keep them in the cache.
+_BINS_PER_EXPONENT, _EXPONENT_OF_ONE, _NOT_FINITE = 128, 127, 255
+_SEARCH_ORDER = np.array(
+    [0, _NOT_FINITE, *sorted(range(1, _NOT_FINITE), key=lambda e: abs(e - _EXPONENT_OF_ONE))]
+)
+_MASK_BITS = 0xFF7FFFFF  # -FLT_MAX
 
 
 class Counter:
@@ -25,20 +28,24 @@ class Counter:
     def __init__(self, tensors: int) -> None:
         self.tensors = tensors
         # Few bins are ever used. Unlike NumPy's huge pages, a plain map takes memory only there.
-        memory = mmap.mmap(-1, tensors * _WIDTH * 8)
-        self._tables = np.frombuffer(memory, np.int64).reshape(tensors, _WIDTH)
-        # Each tensor's smallest and largest magnitude so far, so that only those bins are read.
-        self._spans = np.tile(np.array([_NOT_FINITE, 0], np.int32), (tensors, 1))
-        self._slots = np.empty(_BLOCK, np.uint32)
+        memory = mmap.mmap(-1, tensors * BINS * _LANES * 4, access=mmap.ACCESS_COPY)
+        self._tables = np.frombuffer(memory, np.uint32).reshape(tensors, BINS * _LANES)
+        self._pending = [0] * tensors
+        self._spilled = Histograms.empty()
 
     def add(self, column: int, values: NDArray[Any]) -> None:
         bits = as_float32(values).ravel().view(np.uint32)
         bits.flags.writeable = False  # One array type, so one compilation.
-        _count(bits, self._tables[column], self._spans[column], self._slots)
+        if self._pending[column] + len(bits) > _MOST_PENDING:
+            self._spilled = self.drain()
+        self._pending[column] += _count(bits, self._tables[column])
 
     def drain(self) -> Histograms:
         """Everything counted since the last call."""
-        return Histograms(*_drain(self._tables, self._spans))
+        found = Histograms(*_drain(self._tables, np.array(self._pending, np.int64)))
+        found = found + self._spilled if len(self._spilled.cells) else found
+        self._pending, self._spilled = [0] * self.tensors, Histograms.empty()
+        return found
 
 
 def _compiled(function: Callable[..., Any]) -> Any:
@@ -49,47 +56,52 @@ def _compiled(function: Callable[..., Any]) -> Any:
 
 
 @_compiled
-def _count(bits: Any, table: Any, span: Any, slots: Any) -> None:
-    # Each step is cast back to 32 bits and has no branch, or the loop would not be vectorised.
-    u32 = np.uint32
-    below_lowest, highest = u32(span[0] - 1), u32(span[1])
-    for start in range(0, len(bits), _BLOCK):
-        block = bits[start : start + _BLOCK]
-        for i in range(len(block)):
-            top = u32(block[i] >> 16)
-            magnitude = u32(top & _MAGNITUDE)
-            ignored = u32((magnitude >= u32(_NOT_FINITE)) | (block[i] == u32(_MASK_BITS)))
-            magnitude = u32(magnitude & u32(ignored - u32(1)))
-            ordinary = u32(u32(magnitude == u32(0)) - u32(1))  # All ones, or none.
-            spare = u32(u32(_ZEROS) + u32(ignored * u32(_TURNS)) + u32(u32(i) & u32(_TURNS - 1)))
-            slots[i] = u32(top & ordinary) | u32(spare & ~ordinary)
-            below_lowest = min(below_lowest, u32(magnitude - u32(1)))  # Zero wraps round.
-            highest = max(highest, magnitude)
-        for i in range(len(block)):
-            table[slots[i]] += 1
-    span[0], span[1] = below_lowest + 1, highest
+def _count(bits: Any, table: Any) -> int:
+    """Returns how many values are now in the table that were not before."""
+    mask_bin = (_MASK_BITS >> 16) * _LANES
+    before = table[mask_bin : mask_bin + _LANES].sum()
+    for i in range(len(bits)):
+        table[np.uint64((bits[i] >> 16) * _LANES + (i & (_LANES - 1)))] += 1
+    counted = len(bits)
+    if table[mask_bin : mask_bin + _LANES].sum() != before:  # Rare, so kept out of the first loop.
+        for i in range(len(bits)):
+            if bits[i] == _MASK_BITS:
+                table[mask_bin + (i & (_LANES - 1))] -= 1
+                counted -= 1
+    return counted
 
 
 @_compiled
-def _drain(tables: Any, spans: Any) -> tuple[Any, Any]:
-    room = 0
-    for lowest, highest in spans:
-        room += 1 + 2 * max(0, highest + 1 - lowest)
-    cells, counts, used = np.empty(room, np.int64), np.empty(room, np.int64), 0
-    for column in range(len(tables)):
-        table, lowest, highest = tables[column], spans[column, 0], spans[column, 1]
-        for spare in range(_ZEROS, _IGNORED):
-            table[0] += table[spare]
-            table[spare] = 0
-        for first, last in (
-            (0, 0),
-            (lowest + 0, highest + 0),
-            (lowest + NEGATIVE, highest + NEGATIVE),
-        ):
-            for number in range(first, last + 1):
-                if table[number]:
-                    cells[used], counts[used] = column * BINS + number, table[number]
-                    table[number] = 0
-                    used += 1
-        spans[column, 0], spans[column, 1] = _NOT_FINITE, 0
-    return cells[:used].copy(), counts[:used].copy()
+def _drain(tables: Any, pending: Any) -> tuple[Any, Any]:
+    """Empty the tables, reading outwards from 1.0 only until every value is accounted for."""
+    blocks = tables.reshape(len(tables), 2, _NOT_FINITE + 1, _BINS_PER_EXPONENT * _LANES)
+    used = np.zeros(blocks.shape[:3], np.bool_)
+    for column, left in enumerate(pending):
+        for exponent in _SEARCH_ORDER:
+            for sign in range(2 if left else 0):
+                found = np.int64(blocks[column, sign, exponent].sum())
+                used[column, sign, exponent] = found > 0
+                left -= found
+        if used[column, 1, 0]:  # -0.0 counts as 0.0.
+            used[column, 0, 0] = True
+
+    cells = np.empty(used.sum() * _BINS_PER_EXPONENT, np.int64)
+    counts, filled = np.empty_like(cells), 0
+    lanes = tables.reshape(-1, _LANES)
+    for block in np.flatnonzero(used):
+        for cell in range(block * _BINS_PER_EXPONENT, (block + 1) * _BINS_PER_EXPONENT):
+            count = _take(lanes, cell) + (0 if cell % BINS else _take(lanes, cell + NEGATIVE))
+            if count and block & _NOT_FINITE != _NOT_FINITE:
+                cells[filled], counts[filled] = cell, count
+                filled += 1
+    return cells[:filled].copy(), counts[:filled].copy()
+
+
+@_compiled
+def _take(lanes: Any, cell: int) -> int:
+    count = 0
+    for lane in range(_LANES):
+        if lanes[cell, lane]:  # Writing would give an unused page memory.
+            count += lanes[cell, lane]
+            lanes[cell, lane] = 0
+    return count

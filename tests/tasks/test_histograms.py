@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 import calispan
+from calispan.tasks import counting
 from calispan.tasks.counting import Counter
 from calispan.tasks.histograms import BINS, Histograms
 from tests import models
@@ -135,3 +136,13 @@ def test_histograms_cover_all_runs_or_none(calib, cli):
     assert "--histograms -o" in cli("ranges", "without.zarr", "--method", "mse", status=1).err
     excluding = ["ranges", "with.zarr", "--method", "entropy", "--exclude", 3]
     assert "record --exclude" in cli(*excluding, status=1).err
+
+
+def test_counts_move_to_64_bits_before_a_lane_could_overflow(monkeypatch):
+    monkeypatch.setattr(counting, "_MOST_PENDING", 100)
+    counter = Counter(2)
+    for _ in range(50):
+        counter.add(1, np.full(40, 1.0, np.float32))
+        assert counter._tables.sum() <= 100
+    assert counter.drain().of(1)[1].tolist() == [2000]
+    assert counter.drain().cells.size == 0
