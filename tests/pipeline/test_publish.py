@@ -16,7 +16,7 @@ from tests.helpers import f32, refused, snapshot, write_dataset
 
 @pytest.fixture
 def no_work(monkeypatch):
-    monkeypatch.setattr(recording, "unrecorded", lambda *_: pytest.fail("the work began"))
+    monkeypatch.setattr(recording, "Collector", lambda *_: pytest.fail("the work began"))
 
 
 @pytest.mark.parametrize(
