@@ -7,9 +7,9 @@ from typing import Any
 
 from dask.typing import Key
 
+from calispan.pipeline.caveats import warn_about_model, warn_about_values
 from calispan.pipeline.checkpoint import open_checkpoint
 from calispan.pipeline.collecting import Collector
-from calispan.pipeline.findings import report_model, report_values
 from calispan.pipeline.local import run_locally
 from calispan.pipeline.outputs import Output, job_inputs
 from calispan.pipeline.planning import Plan, plan
@@ -61,7 +61,7 @@ def record(
             _check_outputs(job, targets)
             runs = _run(job, where, progress)
             publish(targets, partial(write_result, runs))
-    report_values(runs)
+    warn_about_values(runs)
     return runs
 
 
@@ -96,7 +96,7 @@ def _first_run(job: Plan) -> Runs:
 
 
 def _run(job: Plan, where: Scheduler, progress: bool, saved: SavedChunks | None = None) -> Runs:
-    report_model(job)
+    warn_about_model(job)
     collector = Collector(job, saved)
     chunks = collector.missing()
     if collector.done:

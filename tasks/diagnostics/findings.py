@@ -14,11 +14,13 @@ from calispan.tasks.tensors import Tensor
 from calispan.tasks.text_table import Row
 
 _MOST_IN_A_COMMAND, _LONGEST_NAME = 50, 60
+_HARMLESS = ("constant", "mask")
 _FLAG_ADVICE = {
     "non-finite": "NaN or infinity appears in {}. Check those samples, or correct with --set.",
-    "absurdly wide": "No 8-bit scale can cover {}. Keep masks in float, or correct with --set.",
+    "absurdly wide": "No 8-bit scale can cover {}. Keep those in float, as quantize does.",
+    "mask": "The mask value -FLT_MAX appears in {}. Keep those in float, as quantize does.",
     "unobserved": "No run has a value for {}. A quantizer may need one from --set.",
-    "dead": "Every value is zero in {}. Check the preprocessing, and that the data is varied.",
+    "dead": "Every value is zero in {}. Unless that is an unused mask, check the data.",
     "constant": "There is only one value in {}. That is harmless if it is meant to be so.",
 }
 
@@ -87,7 +89,7 @@ def about_tensors(risk: Risk) -> Iterator[Finding]:
             names = [f"{n} (first at sample {i})" for n, i in zip(names, firsts, strict=True)]
         if columns:
             headline = f"{plural(len(columns), f'{flag} tensor')}."
-            level: Literal["note", "problem"] = "note" if flag == "constant" else "problem"
+            level: Literal["note", "problem"] = "note" if flag in _HARMLESS else "problem"
             yield Finding(level, "tensors", headline, advice.format(listing(names, 3)))
 
 

@@ -80,7 +80,13 @@ def assess_risk(runs: Runs) -> Risk:
         )
     whole = estimate(runs, "minmax")
     single = whole.minima == whole.maxima
-    cases = {"non-finite": nonfinite, "dead": single & (whole.maxima == 0), "constant": single}
+    computed = np.array([not tensor.op_type.startswith("Constant") for tensor in runs.tensors])
+    cases = {
+        "non-finite": nonfinite,
+        "mask": (runs.arrays["masked"] > 0).any(axis=0),
+        "dead": single & (whole.maxima == 0) & computed,
+        "constant": single,
+    }
     flags = np.select(list(cases.values()), list(cases), np.array(whole.flags))
     blameless = (single | np.isnan(whole.minima)) & ~nonfinite
     culprits = [None if skip else int(indices[r]) for r, skip in zip(rows, blameless, strict=True)]

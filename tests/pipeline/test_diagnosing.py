@@ -161,3 +161,12 @@ def test_any_runs_get_a_diagnosis_and_never_drift_from_themselves(runs):
 def test_any_runs_get_a_report(runs):
     calispan.report(runs, None, "report.html", against=runs, overwrite=True)
     assert Path("report.html").read_text().count("<img") >= 6
+
+
+def test_a_mask_is_no_problem():
+    runs = symmetric(bounded(200))
+    runs.minima[:, 2] = runs.maxima[:, 2] = np.nan
+    runs.arrays["masked"][:, 2] = 1
+    found = calispan.diagnose(runs)
+    assert problems(found) == []
+    assert "1 mask tensor" in str(found)

@@ -8,7 +8,7 @@ from calispan.tasks.errors import log, plural, warn
 from calispan.tasks.runs import Runs
 
 
-def report_model(job: Plan) -> None:
+def warn_about_model(job: Plan) -> None:
     model = job.model
     skipped = model.skipped if model else sum(s.dtype.kind != "f" for s in job.dataset.inputs)
     if skipped:
@@ -17,7 +17,7 @@ def report_model(job: Plan) -> None:
         warn(f"{model.label}: {model.caveat}")
 
 
-def report_values(runs: Runs) -> None:
+def warn_about_values(runs: Runs) -> None:
     nonfinite, masked = runs.nonfinite > 0, runs.arrays["masked"] > 0
     _warn_once(runs, nonfinite, "NaN or infinity", "NaN is ignored; infinities count.")
     _warn_once(runs, masked, "-FLT_MAX", "It is taken as a mask and ignored.")
