@@ -15,13 +15,14 @@ from calispan.pipeline.progress import show_progress
 from calispan.tasks.compare import output_errors, tensor_errors
 from calispan.tasks.datasets import DataLike, open_dataset
 from calispan.tasks.datasets.dataset import Dataset
-from calispan.tasks.errors import CalispanError, plural
+from calispan.tasks.errors import CalispanError, log, plural
 from calispan.tasks.runtimes import ModelLike, load_model, read_wiring
 from calispan.tasks.runtimes.model import Model
 from calispan.tasks.scores import Scores, rank_tensors, score
 from calispan.tasks.text_table import Row
 
 _MAX_CHUNK = 256
+_POOR_DB = 10
 
 
 @dataclass(frozen=True, repr=False)
@@ -53,7 +54,13 @@ def compare(
     # A second pass, since exposing tensors stops the runtime from fusing integer operators.
     parts = _map_chunks(tensor_errors, dataset, [model, quantized], workers, progress, "Comparing")
     tensors = rank_tensors(np.concatenate(parts), model, read_wiring(model))
+    hint_if_poor(scores, "It must be the one that the quantized model was calibrated with.")
     return Comparison(len(dataset), scores, tensors)
+
+
+def hint_if_poor(scores: Scores, advice: str) -> None:
+    if scores.sqnr_db is not None and scores.sqnr_db < _POOR_DB:
+        log.info(f"The error is large. Check the data's preprocessing. {advice}")
 
 
 def score_models(

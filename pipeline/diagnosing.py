@@ -116,7 +116,7 @@ def diagnose(
         ]
         loaded, other = align([loaded, load_runs(against, model)], labels)
         drift = measure_drift(loaded, other)
-        found.append(words.about_drift(drift, labels[1]))
+        found.append(words.about_drift(drift, labels[1], min(len(loaded), len(other))))
     risk, outliers = assess_risk(loaded), find_outliers(loaded)
     convergence = measure_convergence(loaded, np.delete(np.arange(len(loaded)), outliers.places))
     found += [

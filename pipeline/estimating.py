@@ -1,6 +1,6 @@
 """Estimate one range per tensor from recorded runs, with no inference."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from calispan.pipeline.results import RunsLike, load_runs
@@ -29,7 +29,7 @@ def estimate_ranges(
     """
     method_options(method, options)
     loaded = load_runs(runs, model)
-    exclude = exclude if isinstance(exclude, str) else list(exclude)
+    exclude = list(exclude) if isinstance(exclude, Iterator) else exclude  # It is read twice.
     if parse_indices(exclude):
         if method in HISTOGRAM_METHODS:
             raise CalispanError(

@@ -22,6 +22,7 @@ TARGETS = {
     "onnxruntime": ("onnx",),
     "ai-edge-quantizer": ("tflite",),
 }
+_OTHER_FORMATS = ("bin", "ommd", "h5", "hdf5", "zarr", "onnx", "csv", "tsv", "xlsx", "html", "npy")
 
 
 def export_ranges(
@@ -42,7 +43,7 @@ def export_ranges(
     to = to or ("model" if suffix in TARGETS["model"] else "json")
     one_of("to", to, TARGETS)
     loaded = None if model is None else load_model(model)
-    if suffix in ("bin", "ommd", "h5", "hdf5", "zarr", "onnx") or (
+    if suffix in _OTHER_FORMATS or (
         suffix in TARGETS["model"] and (to != "model" or (loaded and loaded.format != suffix))
     ):
         raise CalispanError(

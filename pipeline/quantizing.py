@@ -12,7 +12,7 @@ import numpy as np
 from dask.task_spec import Task
 from dask.typing import Key
 
-from calispan.pipeline.comparing import score_models
+from calispan.pipeline.comparing import hint_if_poor, score_models
 from calispan.pipeline.local import count_workers, run_locally
 from calispan.pipeline.outputs import PathArg, checked_output, job_inputs, require_suffix
 from calispan.pipeline.progress import show_progress
@@ -35,7 +35,6 @@ from calispan.tasks.text_table import Row, html_table, text_table
 
 _HELD_OUT_SHARE, _FEWEST_HELD_OUT, _MOST_SCORED = 4, 8, 256
 _SAFE_METHOD = "minmax"
-_POOR_DB = 10
 
 
 @dataclass(frozen=True, repr=False)
@@ -88,8 +87,8 @@ def quantize(
     one_of("method", method, ("auto", *METHODS))
     one_of("dtype", dtype, ("int8", "int16"))
     options = {name: value for name, value in options.items() if value is not None}
-    if method == "auto" and options:
-        raise CalispanError(f"auto tries each method as it is. Choose one to set {min(options)}.")
+    if method == "auto" and (tuned := set(options) & set().union(*METHODS.values())):
+        raise CalispanError(f"auto tries each method as it is. Choose one to set {min(tuned)}.")
     method_options(_SAFE_METHOD if method == "auto" else method, options)
     model = load_model(model)
     quantizer_for(model)
@@ -129,9 +128,8 @@ def quantize(
         assert isinstance(chosen, Model)
         publish_one(target, partial(shutil.copyfile, chosen.path))
     result = Quantization(best, scores, tuple(scoring.samples), held_out=method == "auto")
-    if result.scores.sqnr_db is not None and result.scores.sqnr_db < _POOR_DB:
-        wider = " --dtype int16 may mend it, and" if dtype == "int8" else ""
-        log.info(f"This model's error is large.{wider} `calispan compare` shows where it arises.")
+    wider = "try --dtype int16, and " if dtype == "int8" else ""
+    hint_if_poor(result.scores, f"If it is right, {wider}run `calispan compare` to find the cause.")
     return result
 
 

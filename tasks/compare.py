@@ -14,6 +14,9 @@ from calispan.tasks.record import running
 from calispan.tasks.runtimes import float_view, open_session
 from calispan.tasks.runtimes.model import Model
 from calispan.tasks.stopping import check_not_stopped
+from calispan.tasks.tensors import InputSpec
+
+_REMEDY = "Compare a quantized model with the float model that it was made from."
 
 
 class Difference(NamedTuple):
@@ -98,6 +101,8 @@ class _Runner:
         ours, theirs = ([spec.name for spec in each.inputs] for each in (model, reference))
         self._inputs = _order(ours, theirs, "input", model, reference)
         self._outputs = _order(reference.outputs, model.outputs, "output", reference, model)
+        for spec, position in zip(model.inputs, self._inputs, strict=True):
+            _check_same_shape(spec, reference.inputs[position], model, reference)
         kinds = [reference.inputs[position].dtype.kind for position in self._inputs]
         view = float_view(model, [i for i, kind in enumerate(kinds) if kind == "f"], names)
         self.columns = view.columns
@@ -116,6 +121,16 @@ class _Runner:
         return self._session.tensor(self.columns[name])
 
 
+def _check_same_shape(ours: InputSpec, theirs: InputSpec, model: Model, reference: Model) -> None:
+    """LiteRT would resize the input without a word, and score a network that never existed."""
+    axes = zip(ours.shape, theirs.shape, strict=False)
+    if len(ours.shape) != len(theirs.shape) or any(a and b and a != b for a, b in axes):
+        raise CalispanError(
+            f"{model.label} takes {ours.shape_text}, but {reference.label} takes "
+            f"{theirs.shape_text}. {_REMEDY}"
+        )
+
+
 def _order(
     wanted: Sequence[str], given: Sequence[str], noun: str, first: Model, second: Model
 ) -> list[int]:
@@ -123,7 +138,7 @@ def _order(
     if len(wanted) != len(given):
         raise CalispanError(
             f"{first.label} has {plural(len(wanted), noun)}, but {second.label} has {len(given)}. "
-            "Compare a quantized model with the float model that it was made from."
+            + _REMEDY
         )
     by_name = set(wanted) == set(given) and len(set(given)) == len(given)
     return [given.index(name) if by_name else i for i, name in enumerate(wanted)]

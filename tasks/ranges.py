@@ -1,6 +1,6 @@
 """Ranges: one (min, max) per tensor, which is what a quantizer needs."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
@@ -56,7 +56,7 @@ class Ranges:
         return list(np.select(list(cases.values()), list(cases), "").tolist())
 
     def select(
-        self, name: Names = None, *, pattern: str | None = None, op_type: Names = None
+        self, name: Names = None, *, pattern: Names = None, op_type: Names = None
     ) -> "Ranges":
         """The tensors that meet every condition, as in `Runs.select`."""
         columns = choose_tensors(self.tensors, name, pattern, op_type)
@@ -76,6 +76,12 @@ class Ranges:
 
     def __len__(self) -> int:
         return len(self.tensors)
+
+    def __iter__(self) -> Iterator[str]:
+        return (tensor.label for tensor in self.tensors)
+
+    def __contains__(self, name: object) -> bool:
+        return any(name in (tensor.name, str(tensor.key)) for tensor in self.tensors)
 
     def __getitem__(self, name: str) -> tuple[float, float]:
         """A tensor's (min, max), by its name or key."""

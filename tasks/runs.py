@@ -78,7 +78,7 @@ class Runs:
         self,
         name: Names = None,
         *,
-        pattern: str | None = None,
+        pattern: Names = None,
         op_type: Names = None,
         runs: Indices | slice | None = None,
     ) -> "Runs":
@@ -163,7 +163,7 @@ def put_rows(target: Runs, start: int, part: Runs) -> None:
 
 def listed_rows(runs: Runs, listed: Indices) -> NDArray[np.bool_]:
     indices = runs.indices
-    return among(indices, listed, int(indices.max(initial=-1)) + 1, "these runs")
+    return among(indices, listed, int(indices.max(initial=-1)) + 1, "this result")
 
 
 def take_rows(runs: Runs, rows: Any) -> Runs:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from calispan.tasks.errors import CalispanError, at_least, listing
 from calispan.tasks.tensors import Tensor
 
-Indices = str | Iterable[int]
+Indices = str | int | Iterable[int]
 Names = str | Iterable[str] | None
 _SPAN = re.compile(r"(\d{1,18})(?:-(\d{1,18}))?")
 
@@ -19,7 +19,14 @@ _SPAN = re.compile(r"(\d{1,18})(?:-(\d{1,18}))?")
 def parse_indices(indices: Indices) -> list[range]:
     """Read "3,17,40-45". A span includes both of its ends."""
     if not isinstance(indices, str):
-        return [range(index, index + 1) for index in indices]
+        listed = list(indices) if isinstance(indices, Iterable) else [indices]
+        for index in listed:
+            if isinstance(index, bool) or not isinstance(index, int | np.integer):
+                raise CalispanError(
+                    f"Samples are chosen by index, not by {type(index).__name__}. Give whole "
+                    'numbers, text like "3,40-45" or, for a mask, runs.samples[mask].'
+                )
+        return [range(index, index + 1) for index in listed]
     spans = []
     for part in re.findall(r"[^,;\s]+", re.sub(r"\s*[-\N{EN DASH}]\s*", "-", indices)):
         match = _SPAN.fullmatch(part)
@@ -67,7 +74,7 @@ def find_tensor(tensors: tuple[Tensor, ...], name: str) -> int:
         keys = listing(tensors[i].key for i in found)
         raise CalispanError(f"Several tensors are named '{name}'. Use a key: {keys}.")
     if not found:
-        close = get_close_matches(name, [tensor.label for tensor in tensors])
+        close = get_close_matches(str(name), [tensor.label for tensor in tensors])
         hint = f"Did you mean {listing(close)}?" if close else "Use a key, such as op_3."
         nameless = "" if any(t.name for t in tensors) else " These runs need --model to have names."
         raise CalispanError(f"No float tensor is named '{name}'. {hint}{nameless}")
@@ -75,14 +82,15 @@ def find_tensor(tensors: tuple[Tensor, ...], name: str) -> int:
 
 
 def choose_tensors(
-    tensors: tuple[Tensor, ...], name: Names, pattern: str | None, op_type: Names
+    tensors: tuple[Tensor, ...], name: Names, pattern: Names, op_type: Names
 ) -> list[int]:
     """The columns that meet every condition given, in the model's order."""
     columns = list(range(len(tensors)))
     if name is not None:
         columns = sorted({find_tensor(tensors, each) for each in _names(name)})
     if pattern is not None:
-        columns = [c for c in columns if fnmatchcase(tensors[c].label, pattern)]
+        patterns = _names(pattern)
+        columns = [c for c in columns if any(fnmatchcase(tensors[c].label, p) for p in patterns)]
     if op_type is not None:
         kinds = {each.casefold() for each in _names(op_type)}
         columns = [c for c in columns if tensors[c].op_type.casefold() in kinds]
@@ -93,5 +101,5 @@ def choose_tensors(
     return columns
 
 
-def _names(names: str | Iterable[str]) -> Iterable[str]:
-    return [names] if isinstance(names, str) else names
+def _names(names: str | Iterable[str]) -> list[str]:
+    return [names] if isinstance(names, str) else list(names)

@@ -23,6 +23,10 @@ _SYSTEM_FILES = ("thumbs.db", "desktop.ini", "__macosx")
 _LIST_ENTRY = re.compile(r'"([^"]+)"|(\S+)')
 
 
+class UndecodableError(Exception):
+    """Why a file is no sample. The source knows which sample it is."""
+
+
 class Decoder(Protocol):
     """Turns one sample's files into its tensors. Its repr is part of the data's fingerprint."""
 
@@ -85,8 +89,14 @@ class FileSource(Source):
     def read(self, samples: Sequence[int]) -> Iterator[Sample]:
         for sample in samples:
             names = self.records[sample]
-            with file_errors(f"{self.label}: sample {sample} ({', '.join(names)})"):
-                tensors = self.decoder([self.folder / name for name in names])
+            place = f"{self.label}: sample {sample} ({', '.join(names)})"
+            try:
+                with file_errors(place):
+                    tensors = self.decoder([self.folder / name for name in names])
+            except UndecodableError as error:
+                raise CalispanError(
+                    f"{place}: {error}. Replace or remove it, or give --exclude {sample}."
+                ) from error
             yield Sample(tensors, ",".join(names))
 
     def for_model(self, model: Model | None, first: int = 0) -> Self:

@@ -8,7 +8,8 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from calispan.tasks.errors import CalispanError, one_of
+from calispan.tasks.datasets.files import UndecodableError
+from calispan.tasks.errors import CalispanError, one_of, warn
 from calispan.tasks.runtimes.model import Model
 
 SUFFIXES = (
@@ -43,6 +44,11 @@ class Preprocessing:
             object.__setattr__(self, name, tuple(values.tolist()))
         if not np.all(self.std):
             raise CalispanError("std must not be 0.")
+        if np.max(np.abs(self.std)) < 1:
+            warn(
+                "mean and std apply to pixels from 0 to 255. If these are for pixels from 0 to 1, "
+                "as PyTorch's are, multiply both by 255."
+            )
 
 
 @dataclass(frozen=True)
@@ -78,9 +84,7 @@ class ImageDecoder:
                     image = image.convert("RGBA")
                 image = image.convert("RGB" if self.colours == 3 else "L")
             except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-                raise CalispanError(
-                    f"{path}: cannot decode the image ({error}). Replace or remove it."
-                ) from error
+                raise UndecodableError(f"cannot decode the image ({error})") from error
         size = (self.size[0] or image.width, self.size[1] or image.height)
         if self.options.resize == "crop":
             return np.asarray(ImageOps.fit(image, size, Image.Resampling.BILINEAR))

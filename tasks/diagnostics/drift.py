@@ -8,6 +8,8 @@ from calispan.tasks.runs import Runs
 from calispan.tasks.text_table import Row, number
 
 LEAST_SHIFT = 0.1
+# With fewer runs the test can confirm little, so a tenfold change counts without it.
+FEWEST_TO_TEST, _OBVIOUS_RATIO = 20, 10
 _FALSE_ALARMS = 0.001
 _MOST_TESTED = 4096
 # A rare new kind of sample moves no quantile, but it clips far more often than chance allows.
@@ -19,17 +21,21 @@ def measure_drift(runs: Runs, other: Runs) -> list[Row]:
     rows = []
     alpha = _FALSE_ALARMS / (2 * len(runs.tensors))
     chance = _TIMES_CHANCE / min(len(runs), len(other))
+    few = min(len(runs), len(other)) < FEWEST_TO_TEST
     for columns in column_blocks(runs, other):
         ours, theirs = (spans_of(each, columns=columns).finite() for each in (runs, other))
         shifts, clipped = _shifts(ours, theirs), _clipped(ours, theirs)
+        narrow, wide = np.sort([each.quantiles([0.5]).width[0] for each in (ours, theirs)], axis=0)
+        obvious = few & (wide > _OBVIOUS_RATIO * narrow)
         ends = {
             f"{prefix}{end}": extreme.reduce(each.arrays[end][:, columns])
             for prefix, each in (("", runs), ("other_", other))
             for end, extreme in (("min", np.fmin), ("max", np.fmax))
         }
         for i, tensor in enumerate(runs.tensors[columns]):
-            moved = abs(shifts[i]) >= LEAST_SHIFT and any(
-                _differ(x[i], y[i], alpha) for x, y in zip(ours, theirs, strict=True)
+            moved = abs(shifts[i]) >= LEAST_SHIFT and (
+                obvious[i]
+                or any(_differ(x[i], y[i], alpha) for x, y in zip(ours, theirs, strict=True))
             )
             rows.append(
                 {

@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from calispan.tasks.diagnostics.convergence import ENOUGH_RUNS, MARGIN, Convergence
+from calispan.tasks.diagnostics.drift import FEWEST_TO_TEST
 from calispan.tasks.diagnostics.outliers import FEWEST_RUNS, Outliers
 from calispan.tasks.diagnostics.risk import RISKY_SAMPLE_BITS, Risk
 from calispan.tasks.errors import listing, plural
@@ -13,6 +14,7 @@ from calispan.tasks.runs import Runs
 from calispan.tasks.tensors import Tensor
 from calispan.tasks.text_table import Row
 
+Level = Literal["problem", "note", "fine"]
 _MOST_IN_A_COMMAND, _LONGEST_NAME = 50, 60
 _HARMLESS = ("constant", "mask")
 _FLAG_ADVICE = {
@@ -26,7 +28,7 @@ _FLAG_ADVICE = {
 
 
 class Finding(NamedTuple):
-    level: Literal["problem", "note", "fine"]
+    level: Level
     topic: str
     headline: str
     detail: str
@@ -41,26 +43,27 @@ def about_outliers(outliers: Outliers, runs: Runs) -> Finding:
         detail = "No sample stretches the ranges far beyond what the others need."
         return Finding("fine", "outliers", "No outlier samples.", detail)
     named = (f"{r['sample']} ({r['file']})" if r["file"] else r["sample"] for r in rows)
-    noun = "samples" if rows[1:] else "sample"
+    noun, them = ("samples", "them") if rows[1:] else ("sample", "it")
     parts = [f"Check the scaling and preprocessing of {noun} {listing(named)}."]
     if faint := sum(row["problem"] == "faint input" for row in rows):
-        parts.append(f"The input is far fainter than usual in {faint:,} of them.")
+        parts.append(f"The input is far fainter than usual in {plural(faint, 'sample')}.")
     if infinite := sum(row["times_wider"] == np.inf for row in rows):
-        parts.append(f"A range is made infinite by {infinite:,} of them.")
-    if outliers.gains.max() > 0:
+        parts.append(f"A range is made infinite by {plural(infinite, 'sample')}.")
+    if outliers.gains.max() >= 0.05:
         best = runs.tensors[int(outliers.gains.argmax())]
         parts.append(
-            f"Leaving them out wins back {outliers.gains.mean():.1f} bits on average, and "
+            f"Leaving {them} out wins back {outliers.gains.mean():.1f} bits on average, and "
             f"{outliers.gains.max():.1f} in {_name(best)}."
         )
     if len(rows) <= _MOST_IN_A_COMMAND:
         samples = ",".join(map(str, sorted(row["sample"] for row in rows)))
-        parts.append(f"To do so, give --exclude {samples} to the ranges command.")
+        parts.append(
+            f"To leave {them} out, give --exclude {samples} to ranges, record or quantize."
+        )
     else:
         parts.append("The diagnose command lists them all with --json.")
-    return Finding(
-        "problem", "outliers", f"{plural(len(rows), 'outlier sample')}.", " ".join(parts)
-    )
+    level: Level = "note" if faint == len(rows) else "problem"  # Those stretch nothing.
+    return Finding(level, "outliers", f"{plural(len(rows), 'outlier sample')}.", " ".join(parts))
 
 
 def about_tensors(risk: Risk) -> Iterator[Finding]:
@@ -89,7 +92,7 @@ def about_tensors(risk: Risk) -> Iterator[Finding]:
             names = [f"{n} (first at sample {i})" for n, i in zip(names, firsts, strict=True)]
         if columns:
             headline = f"{plural(len(columns), f'{flag} tensor')}."
-            level: Literal["note", "problem"] = "note" if flag in _HARMLESS else "problem"
+            level: Level = "note" if flag in _HARMLESS else "problem"
             yield Finding(level, "tensors", headline, advice.format(listing(names, 3)))
 
 
@@ -110,19 +113,25 @@ def about_convergence(found: Convergence, outliers: int) -> Finding:
     return Finding("note", "convergence", "More data would help.", " ".join(parts))
 
 
-def about_drift(rows: Sequence[Row], other: str) -> Finding:
+def about_drift(rows: Sequence[Row], other: str, fewest_runs: int) -> Finding:
     drifted = [row for row in rows if row["drifted"]]
+    if not drifted and fewest_runs < FEWEST_TO_TEST:
+        detail = f"That takes {FEWEST_TO_TEST} on each side, and one side has {fewest_runs}."
+        return Finding("note", "drift", "Too few runs to rule out drift.", detail)
     if not drifted:
         detail = f"No tensor differs from {other} by enough to matter and by more than chance."
         return Finding("fine", "drift", "No drift.", detail)
     names = listing((_brief(row["name"], row["key"]) for row in drifted), 3)
+    clipped = max(row["clipped"] for row in drifted)
+    effect = "They fit within these ranges, but fill them differently."
+    if clipped >= 0.005:
+        effect = f"Up to {clipped:.0%} of them would clip badly under these ranges."
     return Finding(
         "problem",
         "drift",
         f"Drift in {len(drifted):,} of {plural(len(rows), 'tensor')}.",
-        f"The runs of {other} differ most in {names}. Up to "
-        f"{max(row['clipped'] for row in drifted):.0%} of them would clip badly under these "
-        "ranges. Calibrate on data like that which the model will meet.",
+        f"The runs of {other} differ most in {names}. {effect} "
+        "Calibrate on data like that which the model will meet.",
     )
 
 

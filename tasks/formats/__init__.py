@@ -46,7 +46,14 @@ def read_runs(
     """
     path = Path(path)
     with file_errors(path):
-        result_format = minmax_hdf5 if h5py.is_hdf5(path) else format_of(path)
+        is_hdf5 = h5py.is_hdf5(path)
+    try:
+        result_format = minmax_hdf5 if is_hdf5 else format_of(path)
+    except CalispanError:
+        raise CalispanError(
+            f"{path}: not recorded runs. Give a .bin, .ommd, .h5 or .zarr result, which "
+            "`calispan record` makes from data."
+        ) from None
     runs = ommd.read(path, recover) if result_format is ommd else result_format.read(path)
     if zarr_store.is_unfinished(zarr_store.locate(path)):
         warn(

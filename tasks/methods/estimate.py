@@ -15,6 +15,8 @@ from calispan.tasks.methods.value_percentile import value_percentile
 from calispan.tasks.ranges import Ranges
 from calispan.tasks.runs import Runs
 
+_NO_SUCH_OPTION = "Options for the data go to open_dataset, as in preprocessing=Preprocessing(...)."
+
 
 def estimate(runs: Runs, method: str, **given: Any) -> Ranges:
     options = method_options(method, given)
@@ -24,11 +26,11 @@ def estimate(runs: Runs, method: str, **given: Any) -> Ranges:
 
 def method_options(method: str, given: Mapping[str, Any]) -> dict[str, Any]:
     one_of("method", method, METHODS)
-    given = {name: value for name, value in given.items() if value is not None}
+    given = {name: _plain(value) for name, value in given.items() if value is not None}
     for name, value in given.items():
         if name not in METHODS[method]:
             owners = " or ".join(other for other in METHODS if name in METHODS[other])
-            hint = f"Choose the method {owners}." if owners else "Leave it out."
+            hint = f"Choose the method {owners}." if owners else _NO_SUCH_OPTION
             raise CalispanError(f"The method {method} has no option {name}. {hint}")
         most = {"min_percentile": 100, "max_percentile": 100, "moving_avg_const": 1}.get(name)
         if most and not 0 <= value <= most:
@@ -39,6 +41,11 @@ def method_options(method: str, given: Mapping[str, Any]) -> dict[str, Any]:
         one_of("dtype", options["dtype"], DTYPES)
         options["symmetric"] = given.get("symmetric", options["dtype"] == "int16")
     return options
+
+
+def _plain(value: Any) -> Any:
+    """Options end up in JSON, which cannot hold NumPy's scalars."""
+    return value.item() if isinstance(value, np.generic) else value
 
 
 def _from_extremes(runs: Runs, method: str, options: Mapping[str, Any]) -> tuple[Table, Table]:
@@ -59,8 +66,8 @@ def _from_extremes(runs: Runs, method: str, options: Mapping[str, Any]) -> tuple
 def _from_values(runs: Runs, method: str, options: Mapping[str, Any]) -> tuple[Table, Table]:
     if not runs.histograms:
         raise CalispanError(
-            f"The method {method} needs histograms, and these runs have none. Record them with: "
-            "calispan record DATA --model MODEL --histograms -o runs.zarr"
+            f"The method {method} needs histograms, and these runs have none. Only a whole "
+            "recording has them, from: calispan record DATA --model MODEL --histograms -o runs.zarr"
         )
     minima, maxima = _from_extremes(runs, "minmax", {})
     for column in range(len(runs.tensors)):

@@ -170,3 +170,16 @@ def test_a_mask_is_no_problem():
     found = calispan.diagnose(runs)
     assert problems(found) == []
     assert "1 mask tensor" in str(found)
+
+
+@pytest.mark.parametrize("count", [1, 3, 5, 19])
+def test_few_runs_show_gross_drift_and_never_rule_it_out(count):
+    many, few = symmetric(bounded(300)), bounded(count, seed=1)
+    for pair in ((many, symmetric(few * 255)), (symmetric(few * 255), many)):
+        assert "Drift in 6 of 6" in str(calispan.diagnose(pair[0], against=pair[1]))
+    assert "Too few runs to rule out drift" in str(calispan.diagnose(many, against=symmetric(few)))
+
+
+def test_data_in_place_of_runs_points_to_record(cli):
+    Path("photos").mkdir()
+    assert "calispan record" in cli("diagnose", "photos", status=1).err

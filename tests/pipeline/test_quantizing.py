@@ -164,7 +164,7 @@ def test_compare_ranks_the_damaged_tensor_first(job, cli):
 
 
 def test_compare_refuses_an_unrelated_model(cnn, calib, tmp_path):
-    with refused("other.onnx failed on sample 0"):
+    with refused("other.onnx takes"):
         calispan.compare(calib, cnn, models.onnx_cnn(tmp_path / "other.onnx"))
 
 
@@ -202,3 +202,20 @@ def test_the_command_prints_its_table_and_none_of_the_quantizers_chatter(job):
     assert all(word in done.stdout for word in (*METHODS, "sqnr db", "cosine", "top1"))
     verbs = {line.partition(":")[0] for line in done.stderr.splitlines()}
     assert verbs == {"Recording", "Quantizing", "Scoring"}
+
+
+def test_compare_refuses_a_model_of_another_input_shape(tmp_path):
+    paths = []
+    for width in (4, 6):
+        model = ModelBuilder()
+        paths.append(
+            model.save(tmp_path / f"{width}.tflite", [model.op("RELU", [model.input((1, width))])])
+        )
+    with refused(r"6.tflite takes \(1, 6\), but .*4.tflite takes \(1, 4\)"):
+        calispan.compare(random_samples(3, (1, 4)), *paths)
+
+
+@pytest.mark.parametrize("method", ["auto", "minmax"])
+def test_an_option_for_the_data_points_to_open_dataset(cnn, calib, method):
+    with refused("open_dataset"):
+        calispan.quantize(calib, cnn, "out.tflite", method=method, std=255)

@@ -67,3 +67,23 @@ def test_values_describe_themselves(runs, calib):
         (calispan.estimate_ranges(runs), "by minmax"),
     ):
         assert text in repr(value) and text in value._repr_html_()
+
+
+def test_indices_are_whole_numbers_and_never_a_mask(runs, calib):
+    assert list(runs.select(runs=np.int64(9)).samples) == [9]
+    assert calispan.estimate_ranges(runs, exclude=9).runs == 31
+    assert calispan.estimate_ranges(runs, exclude=iter([9, 10])).runs == 30
+    assert len(calispan.open_dataset(calib, exclude=0)) == 36
+    for wrong in (runs.samples > 9, [True, False], ["7"], [7.0]):
+        with refused("chosen by index"):
+            runs.select(runs=wrong)
+        with refused("chosen by index"):
+            calispan.estimate_ranges(runs, exclude=wrong)
+
+
+def test_ranges_behave_as_a_collection_and_take_numpy_options(runs):
+    ranges = calispan.estimate_ranges(runs, method="percentile", max_percentile=np.float32(99))
+    assert list(ranges) == [tensor.name for tensor in runs.tensors]
+    assert "op_0" in ranges and "op_99" not in ranges
+    calispan.export_ranges(ranges, "ranges.json")
+    assert calispan.read_ranges("ranges.json").options["max_percentile"] == 99
