@@ -71,7 +71,8 @@ def single_jobs(scratch):
         sizes = (
             f", a file of {path.stat().st_size / 1e6:.1f} MB" for path in folder.glob("*.html")
         )
-        print(f"{folder.name}: {found.median:.2f} s, {found.peak_mb:.0f} MB{''.join(sizes)}")
+        memory = f", {found.peak_mb:.0f} MB" if found.peak_mb else ""  # Too brief to sample.
+        print(f"{folder.name}: {found.median:.2f} s{memory}{''.join(sizes)}")
 
 
 def cost_per_task(scratch):

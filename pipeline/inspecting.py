@@ -12,7 +12,7 @@ from calispan.tasks.datasets import open_dataset
 from calispan.tasks.datasets.dataset import Dataset
 from calispan.tasks.errors import file_errors
 from calispan.tasks.exports.ranges_json import read_ranges
-from calispan.tasks.formats import nnkit, read_runs, zarr_store
+from calispan.tasks.formats import nnkit, ommd, read_runs, zarr_store
 from calispan.tasks.runs import Runs
 from calispan.tasks.runtimes import MODEL_SUFFIXES, ModelLike, load_model
 from calispan.tasks.runtimes.model import Model
@@ -37,7 +37,7 @@ def _summarise(path: Path, model: ModelLike | None, group: str) -> Summary:
     suffix = path.suffix.lower()
     if suffix in MODEL_SUFFIXES:
         return _model(load_model(path))
-    if suffix in (".bin", ".ommd"):
+    if suffix in ommd.SUFFIXES:
         return _runs(read_runs(path, model))
     if suffix == ".json":
         ranges = read_ranges(path)

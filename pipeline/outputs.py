@@ -11,7 +11,7 @@ from calispan.tasks.datasets.dataset import Dataset
 from calispan.tasks.errors import CalispanError, file_errors
 from calispan.tasks.formats import zarr_store
 from calispan.tasks.runtimes.model import Model
-from calispan.tasks.zarr_io import is_zarr
+from calispan.tasks.zarr_io import is_store_name, is_zarr
 
 PathArg = str | PathLike[str]
 
@@ -30,7 +30,7 @@ class Output:
 
     @property
     def is_store(self) -> bool:
-        return self.path.suffix.lower() == ".zarr"
+        return is_store_name(self.path)
 
     def beside(self, purpose: str) -> Path:
         return self.target.with_name(f".{self.target.name}.{purpose}")
@@ -83,11 +83,11 @@ class Output:
     def _check_inputs(self, inputs: Iterable[Path]) -> None:
         target = self.target
         exists = target.exists()
-        if not exists and not any(folder.suffix.lower() == ".zarr" for folder in target.parents):
+        if not exists and not any(map(is_store_name, target.parents)):
             return
         for path in inputs:
             real = path.resolve()
-            nested = target in real.parents or (real in target.parents and real.suffix == ".zarr")
+            nested = target in real.parents or (real in target.parents and is_store_name(real))
             if nested or (exists and real.exists() and target.samefile(real)):
                 raise CalispanError(
                     f"{self.path}: would overwrite this job's own input. Use another name."

@@ -14,6 +14,7 @@ from calispan.pipeline.local import count_workers, run_locally
 from calispan.pipeline.outputs import PathArg, checked_output, job_inputs, require_suffix
 from calispan.pipeline.progress import show_progress
 from calispan.pipeline.publish import publish_one
+from calispan.tasks import zarr_io
 from calispan.tasks.datasets import DataLike, open_dataset
 from calispan.tasks.errors import at_least
 from calispan.tasks.pack import pack_axis
@@ -61,7 +62,7 @@ def write_array(
     """Store `lazy_array(...)` as the root array of a Zarr store, and return it."""
     import zarr
 
-    require_suffix(output, (".zarr",), "a packed array is a Zarr store")
+    require_suffix(output, (zarr_io.SUFFIX,), "a packed array is a Zarr store")
     dataset = open_dataset(data, model)
     target = checked_output(output, overwrite, job_inputs(dataset, None))
     array = lazy_array(dataset, input=input, axis=axis, chunk_size=chunk_size)

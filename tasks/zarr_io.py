@@ -9,6 +9,10 @@ from calispan.tasks.errors import CalispanError, file_errors
 SUFFIX = ".zarr"
 
 
+def is_store_name(path: str | Path) -> bool:
+    return Path(path).suffix.lower() == SUFFIX
+
+
 def is_zarr(path: Path) -> bool:
     return any((path / marker).exists() for marker in ("zarr.json", ".zgroup", ".zarray"))
 

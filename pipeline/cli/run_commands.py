@@ -12,6 +12,7 @@ import calispan
 from calispan.pipeline.cli import options
 from calispan.pipeline.cli.console import print_json, print_line, print_table
 from calispan.tasks.errors import plural
+from calispan.tasks.zarr_io import is_store_name
 
 
 @click.command()
@@ -26,7 +27,7 @@ def record(
 
     Without --model, the dataset's own tensors are recorded.
     """
-    if others["histograms"] and not any(Path(o).suffix.lower() == ".zarr" for o in outputs):
+    if others["histograms"] and not any(map(is_store_name, outputs)):
         raise click.UsageError("Only a run store keeps --histograms. Add -o runs.zarr.")
     start = time.perf_counter()
     runs = calispan.record(dataset, model, outputs, progress=True, **others)

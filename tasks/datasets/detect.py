@@ -39,7 +39,7 @@ def open_source(data: Any, group: str, preprocessing: Preprocessing | None) -> S
     with file_errors(path):
         path.stat()
         if path.is_dir():
-            return _zarr(path, group) if is_zarr(path) else open_folder(path, preprocessing)
+            return _zarr(path, group) if is_zarr(path) else _folder(path, preprocessing)
         if suffix in hdf5.SUFFIXES or h5py.is_hdf5(path):
             return _hdf5(path, group)
     if suffix == ".npy":
@@ -53,7 +53,7 @@ def open_source(data: Any, group: str, preprocessing: Preprocessing | None) -> S
         return ArraySource(
             str(path), members if group == DEFAULT_GROUP else {group: members[group]}
         )
-    return open_list(path, preprocessing)
+    return _list(path, preprocessing)
 
 
 def _in_memory(data: Any) -> Source:
@@ -107,7 +107,7 @@ def _zarr(path: Path, group: str) -> Source:
     return ArraySource(str(path), arrays)
 
 
-def open_folder(path: Path, preprocessing: Preprocessing | None = None) -> Source:
+def _folder(path: Path, preprocessing: Preprocessing | None) -> Source:
     """Images from the whole tree, else .npy or raw files from the folder itself."""
     names = list_folder(path)
     own = [name for name in names if "/" not in name]
@@ -125,7 +125,7 @@ def open_folder(path: Path, preprocessing: Preprocessing | None = None) -> Sourc
     )
 
 
-def open_list(path: Path, preprocessing: Preprocessing | None = None) -> Source:
+def _list(path: Path, preprocessing: Preprocessing | None) -> Source:
     folder, records = read_list(path)
     decoder = _decoder(records, preprocessing)
     return FileSource(str(path), folder, records, len(records), decoder, path.absolute())

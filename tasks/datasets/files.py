@@ -17,6 +17,7 @@ from calispan.tasks.datasets.stored_arrays import load_npy
 from calispan.tasks.errors import CalispanError, file_errors, plural
 from calispan.tasks.runtimes.model import Model
 from calispan.tasks.tensors import InputSpec
+from calispan.tasks.zarr_io import is_store_name
 
 Record = tuple[str, ...]
 _SYSTEM_FILES = ("thumbs.db", "desktop.ini", "__macosx")
@@ -135,7 +136,7 @@ def list_folder(folder: Path) -> list[str]:
     found = []
     with file_errors(folder):
         for parent, folders, names in os.walk(folder, onerror=fail):
-            folders[:] = [name for name in folders if visible(name) and not name.endswith(".zarr")]
+            folders[:] = [name for name in folders if visible(name) and not is_store_name(name)]
             prefix = "".join(f"{part}/" for part in Path(parent).relative_to(folder).parts)
             found += [prefix + name for name in names if visible(name)]
     return natsorted(sorted(found), alg=ns.IGNORECASE)

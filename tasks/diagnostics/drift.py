@@ -23,7 +23,7 @@ def measure_drift(runs: Runs, other: Runs) -> list[Row]:
     chance = _TIMES_CHANCE / min(len(runs), len(other))
     few = min(len(runs), len(other)) < FEWEST_TO_TEST
     for columns in column_blocks(runs, other):
-        ours, theirs = (spans_of(each, columns=columns).finite() for each in (runs, other))
+        ours, theirs = (spans_of(each, columns).finite() for each in (runs, other))
         shifts, clipped = _shifts(ours, theirs), _clipped(ours, theirs)
         narrow, wide = np.sort([each.quantiles([0.5]).width[0] for each in (ours, theirs)], axis=0)
         obvious = few & (wide > _OBVIOUS_RATIO * narrow)

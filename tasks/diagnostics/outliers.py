@@ -39,7 +39,7 @@ def find_outliers(runs: Runs) -> Outliers:
     glaring, faint = np.zeros(len(runs), bool), np.zeros(len(runs), bool)
     is_input = np.array([tensor.key.kind == "input" for tensor in runs.tensors])
     for columns in column_blocks(runs):
-        spans = spans_of(runs, columns=columns)
+        spans = spans_of(runs, columns)
         times, bar, weak = _measure(spans)
         inputs = is_input[columns]
         stretched += np.count_nonzero(times >= bar, axis=0)
@@ -93,7 +93,7 @@ def _gains(runs: Runs, places: NDArray[np.intp]) -> tuple[Floats, Floats]:
         return total, gains
     for columns in column_blocks(runs):
         sides = []
-        for side in spans_of(runs, columns=columns).finite():
+        for side in spans_of(runs, columns).finite():
             listed = side[:, places]
             side[:, places] = np.nan
             reaches = np.column_stack([listed, np.fmax.reduce(side, axis=1)])

@@ -63,7 +63,7 @@ def assess_risk(runs: Runs) -> Risk:
     widths = Spans(np.empty((3, count)), np.empty((3, count)))
     nonfinite, rows = np.zeros(count, bool), np.zeros(count, int)
     for columns in column_blocks(runs):
-        spans = spans_of(runs, columns=columns)
+        spans = spans_of(runs, columns)
         found = spans.finite().active().quantiles([0.5, COMMON_SHARE, 1])
         widths.below[:, columns], widths.above[:, columns] = found
         bad = np.isinf(spans.below) | np.isinf(spans.above) | (runs.nonfinite[:, columns].T > 0)

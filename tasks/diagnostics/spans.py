@@ -48,8 +48,8 @@ class Spans(NamedTuple):
         return np.add(self.below, self.above, dtype=float)
 
 
-def spans_of(runs: Runs, rows: Any = slice(None), columns: slice = slice(None)) -> Spans:
-    low, high = (table[rows, columns].T for table in (runs.minima, runs.maxima))
+def spans_of(runs: Runs, columns: slice) -> Spans:
+    low, high = (table[:, columns].T for table in (runs.minima, runs.maxima))
     return Spans(np.maximum(-low, 0, order="C"), np.maximum(high, 0, order="C"))
 
 

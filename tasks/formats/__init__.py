@@ -25,7 +25,7 @@ class RunsFormat(Protocol):
 
 def format_of(path: Path) -> RunsFormat:
     suffix = path.suffix.lower()
-    if suffix in (".bin", ".ommd"):
+    if suffix in ommd.SUFFIXES:
         return ommd
     if suffix in hdf5.SUFFIXES:
         return minmax_hdf5

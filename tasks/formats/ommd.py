@@ -13,6 +13,7 @@ from calispan.tasks.errors import CalispanError, file_errors, log, plural, warn
 from calispan.tasks.runs import Runs, bare_runs, envelope
 from calispan.tasks.tensors import Tensor, TensorKey
 
+SUFFIXES = (".bin", ".ommd")
 MAGIC = b"DMMO"  # 0x4F4D4D44, little-endian.
 _VERSION = 1
 _HEADER = struct.Struct("<4sII")  # Magic, version, runs.

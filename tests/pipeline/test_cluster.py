@@ -76,6 +76,19 @@ def test_a_worker_dies_and_the_bytes_are_the_same(cluster, cnn, cli, monkeypatch
     assert Path("far.bin").read_bytes() == Path("local.bin").read_bytes()
 
 
+def test_histograms_from_a_cluster_equal_local_ones(cluster, cnn, calib):
+    cluster.add_worker()
+    cluster.add_worker()
+    local = calispan.record(calib, cnn, histograms=True).histograms
+    calispan.record(
+        calib, cnn, "far.zarr", histograms=True, chunk_size=1, scheduler=cluster.address
+    )
+    far = calispan.read_runs("far.zarr").histograms
+    assert local.counts.sum() > 0
+    assert far.cells.tolist() == local.cells.tolist()
+    assert far.counts.tolist() == local.counts.tolist()
+
+
 def test_the_callers_client_is_used_and_needs_no_model_file(cluster, cnn, calib, monkeypatch):
     cluster.add_worker()
     expected = entries(calispan.record(calib, cnn))

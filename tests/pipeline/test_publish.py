@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import zarr
 
 import calispan
 from calispan.pipeline import recording
@@ -43,6 +44,13 @@ def test_outputs_are_checked_first(outputs, options, message, cnn, calib, tmp_pa
     with refused(message):
         calispan.record(calib, cnn, outputs, **options)
     assert snapshot(tmp_path) == before
+
+
+@pytest.mark.parametrize("store", ["data.zarr", "DATA.ZARR"])
+def test_no_output_goes_inside_the_data(store, no_work):
+    zarr.create_array(store, data=np.ones((3, 2), np.float32))
+    with refused("own input"):
+        calispan.record(store, None, f"{store}/runs.bin")
 
 
 def test_another_models_file_is_refused_first(cnn, calib, tmp_path, request):
