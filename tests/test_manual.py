@@ -36,8 +36,8 @@ def demo_folder(tmp_path_factory):
 
 @pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
 def test_the_examples_run(page, demo_folder, monkeypatch):
-    if page.name != "README.md":
-        shutil.copytree(demo_folder, ".", dirs_exist_ok=True)
+    given = "photos" if page.name == "README.md" else "."  # The README makes its own demo.
+    shutil.copytree(demo_folder / given, given, dirs_exist_ok=True)
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
     for language, code in examples(page):
         done = subprocess.run([*RUNNERS[language], code], capture_output=True, text=True)
