@@ -24,8 +24,9 @@ def measure_drift(runs: Runs, other: Runs) -> list[Row]:
     few = min(len(runs), len(other)) < FEWEST_TO_TEST
     for columns in column_blocks(runs, other):
         ours, theirs = (spans_of(each, columns).finite() for each in (runs, other))
-        shifts, clipped = _shifts(ours, theirs), _clipped(ours, theirs)
-        narrow, wide = np.sort([each.quantiles([0.5]).width[0] for each in (ours, theirs)], axis=0)
+        before, after = (spans.quantiles([0.25, 0.5, 0.75]) for spans in (ours, theirs))
+        shifts, clipped = _shifts(before, after), _clipped(ours, theirs)
+        narrow, wide = np.sort([before.width[1], after.width[1]], axis=0)  # The medians.
         obvious = few & (wide > _OBVIOUS_RATIO * narrow)
         ends = {
             f"{prefix}{end}": extreme.reduce(each.arrays[end][:, columns])
@@ -49,9 +50,8 @@ def measure_drift(runs: Runs, other: Runs) -> list[Row]:
     return sorted(rows, key=lambda r: (not r["drifted"], -abs(r["shift"] or 0) - r["clipped"]))
 
 
-def _shifts(ours: Spans, theirs: Spans) -> Floats:
+def _shifts(before: Spans, after: Spans) -> Floats:
     """The largest move of either end's quartiles, as a share of the wider usual range."""
-    before, after = (spans.quantiles([0.25, 0.5, 0.75]) for spans in (ours, theirs))
     moves = np.concatenate(np.subtract(after, before))
     largest = moves[np.nan_to_num(np.abs(moves)).argmax(axis=0), np.arange(moves.shape[1])]
     width = np.maximum(before.width[-1], after.width[-1])

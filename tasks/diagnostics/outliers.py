@@ -40,12 +40,11 @@ def find_outliers(runs: Runs) -> Outliers:
     is_input = np.array([tensor.key.kind == "input" for tensor in runs.tensors])
     for columns in column_blocks(runs):
         spans = spans_of(runs, columns)
-        times, bar, weak = _measure(spans)
+        times, bar = _measure(spans)
         inputs = is_input[columns]
         stretched += np.count_nonzero(times >= bar, axis=0)
         glaring |= (times >= bar * np.where(inputs, 1, _FAR_PAST)[:, None]).any(axis=0)
-        width = Spans(spans.below[inputs], spans.above[inputs]).width
-        faint |= (width < weak[inputs]).any(axis=0)
+        faint |= _faint(Spans(spans.below[inputs], spans.above[inputs]))
         largest = times.max(axis=0)
         worst = np.where(largest > stretch, columns.start + times.argmax(axis=0), worst)
         stretch = np.maximum(stretch, largest)
@@ -71,16 +70,21 @@ def find_outliers(runs: Runs) -> Outliers:
     return Outliers(places, rows, stretch, gains)
 
 
-def _measure(spans: Spans) -> tuple[Floats, Floats, Floats]:
-    """Each run's stretch; and, per tensor, the bar for it and the width that counts as faint."""
+def _measure(spans: Spans) -> tuple[Floats, Floats]:
+    """Each run's stretch; and, per tensor, the bar for it."""
     reach = spans.active().quantiles([0.5, _USUAL_SHARE])
     with np.errstate(all="ignore"):  # A tensor that is usually infinite or empty blames no one.
         median, usual = reach.width[..., None]
         joined = Spans(*(np.maximum(s, r[1, :, None]) for s, r in zip(spans, reach, strict=True)))
         times = np.fmax(joined.width / usual, 1)
         bar = np.maximum((usual / median) ** _SPREADS, _LEAST_STRETCH)
-    low = spans.finite().quantiles([1 - _USUAL_SHARE]).width
-    return times, np.where(np.isfinite(bar), bar, np.nan), _FAINT * low.T
+    return times, np.where(np.isfinite(bar), bar, np.nan)
+
+
+def _faint(inputs: Spans) -> NDArray[np.bool_]:
+    """The runs in which some input is far narrower than in nearly all others."""
+    low = inputs.finite().quantiles([1 - _USUAL_SHARE]).width
+    return np.asarray((inputs.width < _FAINT * low.T).any(axis=0))
 
 
 def _gains(runs: Runs, places: NDArray[np.intp]) -> tuple[Floats, Floats]:
