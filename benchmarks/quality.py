@@ -20,6 +20,7 @@ from benchmarks import pretrained
 from calispan.pipeline.comparing import score_models
 from calispan.pipeline.quantizing import prepare
 from calispan.tasks.methods import METHODS
+from calispan.tasks.precision import Precision
 from calispan.tasks.quantizers import ai_edge, onnx_runtime
 from calispan.tasks.quantizers.candidates import left_in_float
 from calispan.tasks.runtimes import read_wiring
@@ -55,10 +56,12 @@ def own_calibration(data, model, dtype, path):
     if model.format == "onnx":
         remaining = iter(feeds)
         reader = type("Reader", (), {"get_next": lambda _: next(remaining, None)})()
-        settings = onnx_runtime.settings(model, dtype, left_in_float(read_wiring(model), ()))
+        masks = frozenset(left_in_float(read_wiring(model), ()))
+        precision = Precision(dtype, onnx_runtime.weight_bits(dtype)[0], masks)
+        settings = onnx_runtime.settings(model, precision)
         onnx_runtime.quantization.quantize_static(model.path, path, reader, **settings)
     else:
-        tool = ai_edge.configured(with_signature(model.path), dtype)
+        tool = ai_edge.configured(with_signature(model.path), Precision(dtype))
         found = tool.calibrate({"serving_default": feeds}, num_threads=2)
         path.write_bytes(tool.quantize(found, enable_progress_report=False).quantized_model)
 

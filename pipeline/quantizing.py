@@ -23,6 +23,7 @@ from calispan.tasks.datasets.dataset import Dataset
 from calispan.tasks.errors import CalispanError, file_errors, listing, log, one_of, plural, warn
 from calispan.tasks.methods import HISTOGRAM_METHODS, METHODS
 from calispan.tasks.methods.estimate import method_options
+from calispan.tasks.precision import Precision
 from calispan.tasks.quantizers import quantizer_for
 from calispan.tasks.quantizers.build import build_quantized
 from calispan.tasks.quantizers.candidates import left_in_float, make_candidates, unfit_tensors
@@ -74,6 +75,7 @@ def quantize(
     *,
     method: str = "auto",
     dtype: str = "int8",
+    weight_bits: int | None = None,
     corrections: Mapping[str, tuple[float, float]] | None = None,
     overwrite: bool = False,
     workers: int | None = None,
@@ -91,7 +93,12 @@ def quantize(
         raise CalispanError(f"auto tries each method as it is. Choose one to set {min(tuned)}.")
     method_options(_SAFE_METHOD if method == "auto" else method, options)
     model = load_model(model)
-    quantizer_for(model)
+    widths = quantizer_for(model).weight_bits(dtype)
+    if weight_bits not in (None, *widths):
+        raise CalispanError(
+            f"{model.label}: a .{model.format} model's weights have "
+            f"{' or '.join(map(str, sorted(widths)))} bits, not {weight_bits}."
+        )
     dataset = open_dataset(data, model)
     require_suffix(output, (f".{model.format}",), f"the quantized model is a .{model.format} file")
     target = checked_output(output, overwrite, job_inputs(dataset, model))
@@ -121,7 +128,8 @@ def quantize(
                 f"Leaving {plural(len(in_float), 'tensor')} in float, around masks and "
                 f"ranges that no scale can cover: {listing(sorted(in_float), 3)}."
             )
-        built = _build(prepared, candidates, dtype, in_float, workers, progress)
+        precision = Precision(dtype, weight_bits or widths[0], frozenset(in_float))
+        built = _build(prepared, candidates, precision, workers, progress)
         scores = _score(scoring, prepared, built, workers, progress)
         best = next(ranges for ranges in candidates if ranges.method == next(iter(scores)))
         chosen = built[best.method]
@@ -166,15 +174,14 @@ def _divide(dataset: Dataset, method: str) -> tuple[str, Dataset, Dataset]:
 def _build(
     model: Model,
     candidates: Sequence[Ranges],
-    dtype: str,
-    in_float: set[str],
+    precision: Precision,
     workers: int | None,
     progress: bool,
 ) -> dict[str, Model | CalispanError]:
     graph: dict[Key, Any] = {}
     for number, ranges in enumerate(candidates):
         path, key = model.path.with_stem(f"candidate-{number}"), ranges.method
-        graph[key] = Task(key, build_quantized, model, ranges, dtype, in_float, path)
+        graph[key] = Task(key, build_quantized, model, ranges, precision, path)
     built = {}
     with show_progress(progress, "Quantizing", len(graph), unit="candidates") as advance:
 

@@ -28,6 +28,12 @@ from calispan.tasks.methods import METHODS
     default="int8",
     help="The activations' type. Weights are int8.  [default: int8]",
 )
+@click.option(
+    "--weight-bits",
+    type=click.IntRange(7, 8),
+    metavar="7|8",
+    help="8 can overflow on x86 without VNNI.  [default: 7 for ONNX with int8, else 8]",
+)
 @options.method_options
 @options.workers_option
 @options.overwrite_option

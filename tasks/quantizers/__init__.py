@@ -5,18 +5,20 @@ from pathlib import Path
 from typing import Protocol
 
 from calispan.tasks.errors import CalispanError, require
+from calispan.tasks.precision import Precision
 from calispan.tasks.ranges import Ranges
 from calispan.tasks.runtimes.model import Model
 
 
 class Quantizer(Protocol):
+    def weight_bits(self, dtype: str) -> tuple[int, ...]:
+        """The widths that it can give weights, with the default first."""
+
     def prepare(self, model: Model, dtype: str) -> bytes:
         """The same float model, in a form that the quantizer gets right."""
 
-    def quantize(
-        self, model: Model, ranges: Ranges, dtype: str, in_float: Collection[str], path: Path
-    ) -> None:
-        """Quantize a prepared model, except for the operators that make the `in_float` tensors."""
+    def quantize(self, model: Model, ranges: Ranges, precision: Precision, path: Path) -> None:
+        """Quantize a prepared model."""
 
 
 def quantizer_for(model: Model) -> Quantizer:

@@ -1,19 +1,23 @@
 """Quantize .tflite models with ai-edge-quantizer."""
 
 import re
-from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 from ai_edge_quantizer import quantizer, recipe
 
 from calispan.tasks.exports.ai_edge_json import quantization_values
+from calispan.tasks.precision import Precision
 from calispan.tasks.ranges import Ranges
 from calispan.tasks.runtimes import read_content
 from calispan.tasks.runtimes.litert import flatbuffer
 from calispan.tasks.runtimes.litert.greeting import without_greeting
 from calispan.tasks.runtimes.litert.running_copy import fold_float16_weights
 from calispan.tasks.runtimes.model import Model
+
+
+def weight_bits(dtype: str) -> tuple[int, ...]:
+    return (8,)
 
 
 def prepare(model: Model, dtype: str) -> bytes:
@@ -41,21 +45,19 @@ def _drop_unused_weights(tree: Any, graph: Any) -> None:
         buffer.data = buffer.data if index in kept else None
 
 
-def configured(content: bytes, dtype: str, in_float: Collection[str] = ()) -> Any:
-    """int8 weights per channel, and activations of `dtype`."""
-    settings = recipe.static_wi8_ai16() if dtype == "int16" else recipe.static_wi8_ai8()
+def configured(content: bytes, precision: Precision) -> Any:
+    settings = recipe.static_wi8_ai16() if precision.dtype == "int16" else recipe.static_wi8_ai8()
     tool = quantizer.Quantizer(bytearray(content), settings)
-    for name in in_float:  # An operator's scope is its outputs' names, each ended by ";".
+    # An operator's scope is its outputs' names, each ended by ";".
+    for name in sorted(precision.in_float):
         scope = f"(^|;){re.escape(name)};"
         tool.update_quantization_recipe(scope, "*", algorithm_key="no_quantize")
     return tool
 
 
-def quantize(
-    model: Model, ranges: Ranges, dtype: str, in_float: Collection[str], path: Path
-) -> None:
+def quantize(model: Model, ranges: Ranges, precision: Precision, path: Path) -> None:
     with without_greeting():
-        result = configured(read_content(model), dtype, in_float).quantize(
+        result = configured(read_content(model), precision).quantize(
             quantization_values(ranges), enable_progress_report=False
         )
     path.write_bytes(result.quantized_model)

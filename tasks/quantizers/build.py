@@ -1,12 +1,12 @@
 """The task that builds one quantized model."""
 
 import io
-from collections.abc import Collection
 from contextlib import redirect_stderr
 from dataclasses import replace
 from pathlib import Path
 
 from calispan.tasks.errors import CalispanError
+from calispan.tasks.precision import Precision
 from calispan.tasks.quantizers import quantizer_for
 from calispan.tasks.ranges import Ranges
 from calispan.tasks.runtimes import load_model
@@ -14,13 +14,13 @@ from calispan.tasks.runtimes.model import Model
 
 
 def build_quantized(
-    model: Model, ranges: Ranges, dtype: str, in_float: Collection[str], path: Path
+    model: Model, ranges: Ranges, precision: Precision, path: Path
 ) -> Model | CalispanError:
     """A failure is returned, since other candidates may still succeed."""
     try:
         # Both quantizers give advice and draw progress bars, once for every candidate.
         with redirect_stderr(io.StringIO()):
-            quantizer_for(model).quantize(model, ranges, dtype, in_float, path)
+            quantizer_for(model).quantize(model, ranges, precision, path)
         return replace(load_model(path), label="the quantized model")
     except Exception as error:  # The quantizers raise all kinds.
         reason = " ".join(str(error).split())

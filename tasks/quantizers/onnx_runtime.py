@@ -2,7 +2,6 @@
 
 import shutil
 import tempfile
-from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +10,18 @@ from onnxruntime import quantization
 
 from calispan.tasks.errors import CalispanError
 from calispan.tasks.exports import onnxruntime_cache
+from calispan.tasks.precision import Precision
 from calispan.tasks.ranges import Ranges
 from calispan.tasks.runtimes.model import Model
 from calispan.tasks.runtimes.onnx.engine import runtime_errors
 
 # The first operator sets with scales per channel, with float16 scales, and with int16.
 _PER_CHANNEL_OPSET, _FLOAT16_OPSET, _INT16_OPSET = 13, 19, 21
+
+
+def weight_bits(dtype: str) -> tuple[int, ...]:
+    """Without VNNI, an x86 kernel adds two products in 16 bits, which 8-bit weights overflow."""
+    return (7, 8) if dtype == "int8" else (8, 7)
 
 
 def prepare(model: Model, dtype: str) -> bytes:
@@ -43,26 +48,25 @@ def prepare(model: Model, dtype: str) -> bytes:
     return bytes(proto.SerializeToString())
 
 
-def settings(model: Model, dtype: str, in_float: Collection[str] = ()) -> dict[str, Any]:
-    """int8 weights per channel, and activations of `dtype`."""
+def settings(model: Model, precision: Precision) -> dict[str, Any]:
+    in_float = precision.in_float
     nodes = onnx.load(model.path).graph.node if in_float else ()
-    wide = dtype == "int16"
+    wide = precision.dtype == "int16"
     return {
         "per_channel": True,
+        "reduce_range": precision.weight_bits == 7,
         "activation_type": quantization.QuantType.QInt16 if wide else quantization.QuantType.QInt8,
         "nodes_to_exclude": [n.name for n in nodes if any(x in in_float for x in n.output)],
         "extra_options": {"ActivationSymmetric": wide},
     }
 
 
-def quantize(
-    model: Model, ranges: Ranges, dtype: str, in_float: Collection[str], path: Path
-) -> None:
+def quantize(model: Model, ranges: Ranges, precision: Precision, path: Path) -> None:
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
         # It writes a scratch file named after the model, so each task needs its own name for it.
         own, cache = Path(folder, "model.onnx"), Path(folder, "cache.json")
         shutil.copy(model.path, own)
         cache.write_bytes(onnxruntime_cache.encode(ranges))
         quantization.quantize_static(
-            own, path, None, calibration_cache_path=cache, **settings(model, dtype, in_float)
+            own, path, None, calibration_cache_path=cache, **settings(model, precision)
         )

@@ -219,3 +219,24 @@ def test_compare_refuses_a_model_of_another_input_shape(tmp_path):
 def test_an_option_for_the_data_points_to_open_dataset(cnn, calib, method):
     with refused("open_dataset"):
         calispan.quantize(calib, cnn, "out.tflite", method=method, std=255)
+
+
+def stored_weights(path):
+    tensors = map(onnx.numpy_helper.to_array, onnx.load(path).graph.initializer)
+    return [x.astype(int) for x in tensors if x.dtype == np.int8 and x.ndim > 1]
+
+
+def test_no_pair_of_products_overflows_16_bits_unless_8_bits_are_asked_for(tmp_path, cli):
+    model = models.onnx_cnn(tmp_path / "m.onnx")
+    np.save("data.npy", random_samples(9, (1, 3, 8, 8)))
+    command = ["quantize", "data.npy", "--model", model, "--method", "minmax", "-o"]
+    cli(*command, "default.onnx")
+    cli(*command, "wide.onnx", "--weight-bits", 8)
+    # The kernels take activations as 0 to 255, whatever their type in the file.
+    assert [2 * 255 * abs(w).max() < 2**15 for w in stored_weights("default.onnx")] == [True] * 2
+    assert [abs(w).max() for w in stored_weights("wide.onnx")] == [127, 127]
+
+
+def test_a_tflite_has_8_bit_weights(cnn, calib):
+    with refused("weights have 8 bits, not 7"):
+        calispan.quantize(calib, cnn, "q.tflite", weight_bits=7)
