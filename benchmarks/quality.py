@@ -17,14 +17,15 @@ from tabulate import tabulate
 
 import calispan
 from benchmarks import pretrained
-from calispan.pipeline.comparing import score_models
-from calispan.pipeline.quantizing import prepare
+from calispan.pipeline.jobs.compare import score_models
+from calispan.pipeline.jobs.quantize import prepare
+from calispan.tasks.backends import read_wiring
+from calispan.tasks.backends.litert import flatbuffer
+from calispan.tasks.backends.litert import quantizer as ai_edge
+from calispan.tasks.backends.onnx import quantizer as onnx_runtime
+from calispan.tasks.core.precision import Precision
 from calispan.tasks.methods import METHODS
-from calispan.tasks.precision import Precision
-from calispan.tasks.quantizers import ai_edge, onnx_runtime
-from calispan.tasks.quantizers.candidates import left_in_float
-from calispan.tasks.runtimes import read_wiring
-from calispan.tasks.runtimes.litert import flatbuffer
+from calispan.tasks.methods.candidates import left_in_float
 
 GIVEN, SCORED = 500, 500
 

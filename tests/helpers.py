@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 import calispan
-from calispan.tasks.runs import blank_runs
-from calispan.tasks.tensors import Tensor, TensorKey
+from calispan.tasks.core.runs import blank_runs
+from calispan.tasks.core.tensors import Tensor, TensorKey
 
 ROOT = Path(__file__).parent.parent
 FLT_MAX = float(np.finfo(np.float32).max)

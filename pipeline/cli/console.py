@@ -12,7 +12,7 @@ from typing import Any
 
 import click
 
-from calispan.tasks.errors import CalispanError, CalispanWarning, log, printable
+from calispan.tasks.core.errors import CalispanError, CalispanWarning, log, printable
 
 _INTERRUPTED = 130
 
@@ -62,7 +62,7 @@ def print_line(line: str) -> None:
 
 
 def print_table(rows: Sequence[Mapping[str, Any]], digits: int = 6) -> None:
-    from calispan.tasks.text_table import text_table
+    from calispan.tasks.core.text_table import text_table
 
     click.echo(text_table(rows, digits))
 

@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 import calispan
-from calispan.tasks.errors import log
+from calispan.tasks.core.errors import log
 
 Command = Callable[..., None]
 Decorator = Callable[[Command], Command]

@@ -10,7 +10,7 @@ import click
 import calispan
 from calispan.pipeline.cli import options
 from calispan.pipeline.cli.console import print_line
-from calispan.tasks.errors import log, plural
+from calispan.tasks.core.errors import log, plural
 from calispan.tasks.methods import DTYPES, METHODS
 
 

@@ -11,8 +11,8 @@ import click
 import calispan
 from calispan.pipeline.cli import options
 from calispan.pipeline.cli.console import print_json, print_line, print_table
-from calispan.tasks.errors import plural
-from calispan.tasks.zarr_io import is_store_name
+from calispan.tasks.core.errors import plural
+from calispan.tasks.formats.zarr_io import is_store_name
 
 
 @click.command()

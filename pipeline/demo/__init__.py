@@ -6,14 +6,14 @@ from pathlib import Path
 
 import numpy as np
 
-from calispan.pipeline.outputs import PathArg, checked_output
-from calispan.pipeline.publish import publish_one
-from calispan.pipeline.recording import record
-from calispan.pipeline.report import report
+from calispan.pipeline.jobs.record import record
+from calispan.pipeline.jobs.report import report
+from calispan.pipeline.publishing.outputs import PathArg, checked_output
+from calispan.pipeline.publishing.publish import publish_one
+from calispan.tasks.core.errors import CalispanError, file_errors
+from calispan.tasks.core.runs import Runs
 from calispan.tasks.datasets import one_hdf5
 from calispan.tasks.datasets.source import Sample
-from calispan.tasks.errors import CalispanError, file_errors
-from calispan.tasks.runs import Runs
 
 _MODEL, _DATASET, _LABELS, _REPORT = "fashion.tflite", "calib.h5", "labels.txt", "report.html"
 _RESULTS = ("minmax.bin", "minmax.h5", "minmax.zarr")

@@ -7,14 +7,14 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
+from calispan.tasks.backends import ModelLike, load_model
+from calispan.tasks.core.errors import CalispanError
+from calispan.tasks.core.selection import Indices, select
 from calispan.tasks.datasets.dataset import Dataset
 from calispan.tasks.datasets.detect import open_source
 from calispan.tasks.datasets.files import FileSource
 from calispan.tasks.datasets.images import Preprocessing
 from calispan.tasks.datasets.source import DEFAULT_GROUP
-from calispan.tasks.errors import CalispanError
-from calispan.tasks.runtimes import ModelLike, load_model
-from calispan.tasks.selection import Indices, select
 
 DataLike = Dataset | str | PathLike[str] | ArrayLike | Mapping[str, Any]
 

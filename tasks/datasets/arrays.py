@@ -12,12 +12,12 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from calispan.tasks.core.errors import CalispanError, listing
+from calispan.tasks.core.model import Model
+from calispan.tasks.core.tensors import InputSpec
 from calispan.tasks.datasets.conform import adapt
 from calispan.tasks.datasets.source import Sample, Source, fingerprint_files
 from calispan.tasks.datasets.stored_arrays import StoredArray
-from calispan.tasks.errors import CalispanError, listing
-from calispan.tasks.runtimes.model import Model
-from calispan.tasks.tensors import InputSpec
 
 _READ_BYTES = 2**20
 _POSITIONAL = re.compile(r"(arr_)?\d+")

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from calispan.tasks.tensors import InputSpec
+from calispan.tasks.core.tensors import InputSpec
 
 
 class MismatchError(Exception):

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from calispan.tasks.core.errors import CalispanError, plural
+from calispan.tasks.core.model import Model
+from calispan.tasks.core.pack import pack
+from calispan.tasks.core.tensors import InputSpec
+from calispan.tasks.core.text_table import html_table
 from calispan.tasks.datasets.conform import MismatchError, check_typed, decode_raw
 from calispan.tasks.datasets.source import Sample, Source
-from calispan.tasks.errors import CalispanError, plural
-from calispan.tasks.pack import pack
-from calispan.tasks.runtimes.model import Model
-from calispan.tasks.tensors import InputSpec
-from calispan.tasks.text_table import html_table
 
 # A batch of this size stays in the cache, and keeps memory independent of the chunk size.
 _BATCH_BYTES = 1024 * 1024

@@ -8,7 +8,7 @@ from typing import Any
 import h5py
 import numpy as np
 
-from calispan.tasks import hdf5
+from calispan.tasks.core.errors import CalispanError, file_errors, listing, log, plural
 from calispan.tasks.datasets import images
 from calispan.tasks.datasets.arrays import ArraySource
 from calispan.tasks.datasets.files import (
@@ -24,8 +24,8 @@ from calispan.tasks.datasets.images import ImageDecoder, Preprocessing
 from calispan.tasks.datasets.one_hdf5 import open_one_hdf5
 from calispan.tasks.datasets.source import DEFAULT_GROUP, Source
 from calispan.tasks.datasets.stored_arrays import StoredArray, load_npy, npz_members
-from calispan.tasks.errors import CalispanError, file_errors, listing, log, plural
-from calispan.tasks.zarr_io import is_zarr, zarr_errors
+from calispan.tasks.formats import hdf5
+from calispan.tasks.formats.zarr_io import is_zarr, zarr_errors
 
 _RAW_SUFFIXES = (".bin", ".raw", ".data", ".dat")
 

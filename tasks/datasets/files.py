@@ -11,13 +11,13 @@ import numpy as np
 from natsort import natsorted, ns
 from numpy.typing import NDArray
 
+from calispan.tasks.core.errors import CalispanError, file_errors, plural
+from calispan.tasks.core.model import Model
+from calispan.tasks.core.tensors import InputSpec
 from calispan.tasks.datasets.conform import adapt
 from calispan.tasks.datasets.source import Sample, Source, fingerprint_files
 from calispan.tasks.datasets.stored_arrays import load_npy
-from calispan.tasks.errors import CalispanError, file_errors, plural
-from calispan.tasks.runtimes.model import Model
-from calispan.tasks.tensors import InputSpec
-from calispan.tasks.zarr_io import is_store_name
+from calispan.tasks.formats.zarr_io import is_store_name
 
 Record = tuple[str, ...]
 _SYSTEM_FILES = ("thumbs.db", "desktop.ini", "__macosx")

@@ -8,9 +8,9 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from calispan.tasks.core.errors import CalispanError, one_of, warn
+from calispan.tasks.core.model import Model
 from calispan.tasks.datasets.files import UndecodableError
-from calispan.tasks.errors import CalispanError, one_of, warn
-from calispan.tasks.runtimes.model import Model
 
 SUFFIXES = (
     *(".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".webp", ".avif"),

@@ -12,10 +12,10 @@ import numpy as np
 from h5py import h5d, h5g, h5s, h5t
 from numpy.typing import NDArray
 
+from calispan.tasks.core.errors import CalispanError, listing, plural, printable
+from calispan.tasks.core.tensors import InputSpec
 from calispan.tasks.datasets.source import Sample, Source, fingerprint_files
-from calispan.tasks.errors import CalispanError, listing, plural, printable
-from calispan.tasks.hdf5 import read_hdf5, write_hdf5
-from calispan.tasks.tensors import InputSpec
+from calispan.tasks.formats.hdf5 import read_hdf5, write_hdf5
 
 # From this size on, it pays to read a tensor's bytes outside h5py's process-wide lock.
 _DIRECT_READ_BYTES = 64 * 1024

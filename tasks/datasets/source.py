@@ -8,9 +8,9 @@ from typing import Any, NamedTuple, Self
 
 from numpy.typing import NDArray
 
-from calispan.tasks.errors import file_errors
-from calispan.tasks.runtimes.model import Model
-from calispan.tasks.tensors import InputSpec
+from calispan.tasks.core.errors import file_errors
+from calispan.tasks.core.model import Model
+from calispan.tasks.core.tensors import InputSpec
 
 DEFAULT_GROUP = "value"
 

@@ -15,9 +15,9 @@ import numpy as np
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
-from calispan.tasks.errors import CalispanError, file_errors
-from calispan.tasks.hdf5 import read_hdf5
-from calispan.tasks.zarr_io import zarr_errors
+from calispan.tasks.core.errors import CalispanError, file_errors
+from calispan.tasks.formats.hdf5 import read_hdf5
+from calispan.tasks.formats.zarr_io import zarr_errors
 
 _ZIP_LOCAL_HEADER = struct.Struct("<26xHH")  # Ends in the lengths of the name and extra fields.
 

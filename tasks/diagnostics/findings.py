@@ -5,14 +5,14 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from calispan.tasks.core.errors import listing, plural
+from calispan.tasks.core.runs import Runs
+from calispan.tasks.core.tensors import Tensor
+from calispan.tasks.core.text_table import Row
 from calispan.tasks.diagnostics.convergence import ENOUGH_RUNS, MARGIN, Convergence
 from calispan.tasks.diagnostics.drift import FEWEST_TO_TEST
 from calispan.tasks.diagnostics.outliers import FEWEST_RUNS, Outliers
 from calispan.tasks.diagnostics.risk import RISKY_SAMPLE_BITS, Risk
-from calispan.tasks.errors import listing, plural
-from calispan.tasks.runs import Runs
-from calispan.tasks.tensors import Tensor
-from calispan.tasks.text_table import Row
 
 Level = Literal["problem", "note", "fine"]
 _MOST_IN_A_COMMAND, _LONGEST_NAME = 50, 60

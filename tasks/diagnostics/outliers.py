@@ -10,9 +10,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from calispan.tasks.core.runs import Runs
+from calispan.tasks.core.text_table import Row, number
 from calispan.tasks.diagnostics.spans import Floats, Spans, bits, column_blocks, spans_of
-from calispan.tasks.runs import Runs
-from calispan.tasks.text_table import Row, number
 
 FEWEST_RUNS = 8
 _USUAL_SHARE, _LEAST_STRETCH, _SPREADS = 0.9, 2, 3

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from calispan.tasks.core.ranges import Ranges
+from calispan.tasks.core.runs import Runs
+from calispan.tasks.core.text_table import Row, number
 from calispan.tasks.diagnostics.spans import Floats, Spans, bits, column_blocks, spans_of
 from calispan.tasks.methods.estimate import estimate
-from calispan.tasks.ranges import Ranges
-from calispan.tasks.runs import Runs
-from calispan.tasks.text_table import Row, number
 
 COMMON_SHARE = 0.99
 # Even a healthy tensor has a tail of values, so those have to cost more to be a risk.

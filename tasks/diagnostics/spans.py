@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from calispan.tasks.runs import Runs
+from calispan.tasks.core.runs import Runs
 
 Floats = NDArray[np.floating[Any]]
 _BLOCK_CELLS = 2**22

@@ -11,10 +11,10 @@ import h5py
 import numpy as np
 from h5py import h5d, h5g, h5o, h5p, h5s, h5t
 
-from calispan.tasks.errors import CalispanError
-from calispan.tasks.hdf5 import copy_into_hdf5, read_hdf5
-from calispan.tasks.runs import Runs, bare_runs, envelope
-from calispan.tasks.tensors import Tensor, TensorKey
+from calispan.tasks.core.errors import CalispanError
+from calispan.tasks.core.runs import Runs, bare_runs, envelope
+from calispan.tasks.core.tensors import Tensor, TensorKey
+from calispan.tasks.formats.hdf5 import copy_into_hdf5, read_hdf5
 
 # ONE's tools ignore attributes of the root group.
 _DIGEST = "calispan_model_digest"

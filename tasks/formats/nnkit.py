@@ -10,9 +10,9 @@ import numpy as np
 from h5py import h5a, h5s, h5t
 from numpy.typing import NDArray
 
-from calispan.tasks.errors import CalispanError
-from calispan.tasks.hdf5 import read_hdf5, write_hdf5
-from calispan.tasks.minmax import as_float32
+from calispan.tasks.core.errors import CalispanError
+from calispan.tasks.core.minmax import as_float32
+from calispan.tasks.formats.hdf5 import read_hdf5, write_hdf5
 
 NamedTensor = tuple[str, NDArray[Any]]
 

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from calispan.tasks.errors import CalispanError, file_errors
-from calispan.tasks.histograms import BINS, Histograms, bin_edges
-from calispan.tasks.matching import merge_runs
-from calispan.tasks.runs import ORIGINS, TABLES, Runs
-from calispan.tasks.tensors import Tensor, TensorKey
-from calispan.tasks.zarr_io import zarr_errors
+from calispan.tasks.core.errors import CalispanError, file_errors
+from calispan.tasks.core.runs import ORIGINS, TABLES, Runs
+from calispan.tasks.core.tensors import Tensor, TensorKey
+from calispan.tasks.formats.matching import merge_runs
+from calispan.tasks.formats.zarr_io import zarr_errors
+from calispan.tasks.statistics.histograms import BINS, Histograms, bin_edges
 
 VERSION = 1
 UNFINISHED = "unfinished"

@@ -8,7 +8,7 @@ quantization level. Exact zeros are left out: they lose nothing, and would outwe
 import numpy as np
 from numpy.typing import NDArray
 
-from calispan.tasks.histograms import Distribution
+from calispan.tasks.statistics.histograms import Distribution
 
 _BINS, _STRIDE = 2048, 4
 

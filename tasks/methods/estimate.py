@@ -5,15 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from calispan.tasks.errors import CalispanError, at_least, one_of
-from calispan.tasks.histograms import Distribution
+from calispan.tasks.core.errors import CalispanError, at_least, one_of
+from calispan.tasks.core.ranges import Ranges
+from calispan.tasks.core.runs import Runs
 from calispan.tasks.methods import DTYPES, HISTOGRAM_METHODS, METHODS
 from calispan.tasks.methods.entropy import least_divergence
 from calispan.tasks.methods.mse import least_error
 from calispan.tasks.methods.one_arithmetic import Table, moving_average, percentile
 from calispan.tasks.methods.value_percentile import value_percentile
-from calispan.tasks.ranges import Ranges
-from calispan.tasks.runs import Runs
+from calispan.tasks.statistics.histograms import Distribution
 
 _NO_SUCH_OPTION = "Options for the data go to open_dataset, as in preprocessing=Preprocessing(...)."
 

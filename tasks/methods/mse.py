@@ -8,7 +8,7 @@ candidate's error without visiting the bins again.
 import numpy as np
 from numpy.typing import NDArray
 
-from calispan.tasks.histograms import Distribution, bin_edges
+from calispan.tasks.statistics.histograms import Distribution, bin_edges
 
 Floats = NDArray[np.float64]
 _CANDIDATES = 16 * 128  # Every bin edge within 16 octaves of the extreme.

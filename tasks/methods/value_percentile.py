@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from calispan.tasks.histograms import Distribution
+from calispan.tasks.statistics.histograms import Distribution
 
 
 def value_percentile(values: Distribution, percent: float) -> float:

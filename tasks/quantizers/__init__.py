@@ -1,13 +1,12 @@
 """Drivers for the real quantizers, one module each. calispan has no quantizer of its own."""
 
-from collections.abc import Collection
 from pathlib import Path
 from typing import Protocol
 
-from calispan.tasks.errors import CalispanError, require
-from calispan.tasks.precision import Precision
-from calispan.tasks.ranges import Ranges
-from calispan.tasks.runtimes.model import Model
+from calispan.tasks.core.errors import CalispanError, require
+from calispan.tasks.core.model import Model
+from calispan.tasks.core.precision import Precision
+from calispan.tasks.core.ranges import Ranges
 
 
 class Quantizer(Protocol):
@@ -28,10 +27,10 @@ def quantizer_for(model: Model) -> Quantizer:
             "`calispan ranges --to model`, and give the result to ONE's circle-quantizer."
         )
     if model.format == "onnx":
-        from calispan.tasks.quantizers import onnx_runtime
+        from calispan.tasks.backends.onnx import quantizer as onnx_runtime
 
         return onnx_runtime
     require("ai_edge_quantizer", "quantize")
-    from calispan.tasks.quantizers import ai_edge
+    from calispan.tasks.backends.litert import quantizer as ai_edge
 
     return ai_edge

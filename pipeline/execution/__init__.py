@@ -1,0 +1,1 @@
+"""Run any job: its graph, schedulers, checkpoints and progress."""

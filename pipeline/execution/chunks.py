@@ -1,0 +1,63 @@
+"""Cut a dataset into chunks, and make each one a task's argument."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import pairwise
+from typing import Any
+
+from dask.base import is_dask_collection
+from dask.task_spec import List, Task, TaskRef
+from dask.typing import Key
+
+from calispan.pipeline.execution.local import count_workers
+from calispan.tasks.datasets.arrays import ArraySource, take
+from calispan.tasks.datasets.dataset import Dataset
+
+# Enough chunks that workers finish together, and small enough that losing one costs little.
+_CHUNKS_PER_WORKER = 16
+_MAX_CHUNK_BYTES = 64 * 2**20
+_MAX_SAMPLES_WITH_MODEL, _MAX_SAMPLES_WITHOUT = 256, 4096
+
+
+def default_chunk_size(dataset: Dataset, workers: int | None, runs_model: bool) -> int:
+    balanced = math.ceil(len(dataset) / (count_workers(workers) * _CHUNKS_PER_WORKER))
+    most = _MAX_SAMPLES_WITH_MODEL if runs_model else _MAX_SAMPLES_WITHOUT
+    return max(1, min(balanced, most, _MAX_CHUNK_BYTES // (1 + dataset.sample_bytes)))
+
+
+def split(rows: range, size: int) -> Iterator[range]:
+    return (rows[start : start + size] for start in range(0, len(rows), size))
+
+
+def chunk_arguments(dataset: Dataset, chunks: Sequence[range], graph: dict[Key, Any]) -> list[Any]:
+    """For each chunk, what gives a task its Dataset. A Dask array's tasks join `graph`."""
+    source = dataset.source
+    samples = [dataset.samples[rows.start : rows.stop] for rows in chunks]
+    if not isinstance(source, ArraySource) or not any(
+        map(is_dask_collection, source.arrays.values())
+    ):
+        return [dataset.chunk(part) for part in samples]
+
+    from dask.array import asarray
+
+    edges = sorted({0, len(dataset), *(e for rows in chunks for e in (rows.start, rows.stop))})
+    lengths = tuple(stop - start for start, stop in pairwise(edges))
+    block_at = {edge: block for block, edge in enumerate(edges)}
+    arrays = [
+        take(asarray(array), dataset.samples).rechunk((lengths, *[-1] * (array.ndim - 1)))
+        for array in source.arrays.values()
+    ]
+    for array in arrays:
+        graph.update(array.__dask_graph__())
+    hollow = replace(dataset, source=source.holding((), [None] * len(arrays)))
+    arguments = []
+    for rows, part in zip(chunks, samples, strict=True):
+        blocks = [TaskRef((a.name, block_at[rows.start], *[0] * (a.ndim - 1))) for a in arrays]
+        arguments.append(Task(None, _filled, replace(hollow, samples=part), List(*blocks)))
+    return arguments
+
+
+def _filled(hollow: Dataset, blocks: Sequence[Any]) -> Dataset:
+    assert isinstance(hollow.source, ArraySource)
+    return replace(hollow, source=hollow.source.holding(hollow.samples, blocks))

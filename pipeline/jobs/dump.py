@@ -1,0 +1,40 @@
+"""Export every observed tensor of one sample."""
+
+from functools import partial
+
+from calispan.pipeline.publishing.outputs import PathArg, checked_output, job_inputs, require_suffix
+from calispan.pipeline.publishing.publish import publish_one
+from calispan.tasks.backends import ModelLike, load_model, open_session, read_content
+from calispan.tasks.chunk.record import running
+from calispan.tasks.core.errors import CalispanError
+from calispan.tasks.datasets import DataLike, open_dataset
+from calispan.tasks.formats import hdf5, nnkit
+from calispan.tasks.formats.nnkit import NamedTensor
+
+
+def dump(
+    data: DataLike,
+    model: ModelLike,
+    output: PathArg | None = None,
+    *,
+    sample: int = 0,
+    overwrite: bool = False,
+) -> list[NamedTensor]:
+    """One sample's float inputs and operator outputs, by name, and in nnkit's HDF5 layout."""
+    model = load_model(model)
+    dataset = open_dataset(data, model)
+    target = None
+    if output is not None:
+        require_suffix(output, hdf5.SUFFIXES, "a tensor export is an HDF5 file")
+        target = checked_output(output, overwrite, job_inputs(dataset, model))
+    if sample not in dataset.samples:
+        dataset.check_index("sample", sample, dataset.source.count)
+        raise CalispanError(f"Sample {sample} is left out by --limit or --exclude. Choose another.")
+    (loaded,) = dataset.chunk([sample]).load()
+    session = open_session(model, read_content(model), range(len(model.tensors)), reduce=False)
+    with running(model, dataset, sample):
+        session.run(loaded.tensors)
+    tensors = [(t.label, session.tensor(i).copy()) for i, t in enumerate(model.tensors)]
+    if target:
+        publish_one(target, partial(nnkit.write, tensors))
+    return tensors

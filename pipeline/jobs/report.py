@@ -1,0 +1,31 @@
+"""Write a diagnosis as a web page."""
+
+from pathlib import Path
+
+from calispan.pipeline.jobs.diagnose import Diagnosis, diagnose
+from calispan.pipeline.publishing.outputs import PathArg, checked_output, job_inputs, require_suffix
+from calispan.pipeline.publishing.publish import publish_one
+from calispan.pipeline.publishing.results import RunsLike
+from calispan.pipeline.report.page import render
+from calispan.tasks.backends import ModelLike, load_model
+from calispan.tasks.core.runs import Runs
+
+
+def report(
+    runs: RunsLike,
+    model: ModelLike | None,
+    output: PathArg,
+    *,
+    against: RunsLike | None = None,
+    overwrite: bool = False,
+) -> Diagnosis:
+    """Write the findings of `diagnose`, with plots and a table of tensors, as one web page."""
+    require_suffix(output, (".html", ".htm"), "a report is a web page")
+    model = None if model is None else load_model(model)
+    files = [Path(given) for given in (runs, against) if not isinstance(given, Runs | None)]
+    target = checked_output(output, overwrite, [*files, *job_inputs(None, model)])
+    found = diagnose(runs, model, against=against)
+    subject = model.path.name if model else "" if isinstance(runs, Runs) else files[0].name
+    page = render(found, subject)
+    publish_one(target, lambda path: path.write_text(page, encoding="utf-8"))
+    return found

@@ -1,0 +1,1 @@
+"""Check outputs, and replace them safely."""

@@ -1,0 +1,112 @@
+"""An output path, and whether it may be written."""
+
+import os
+import tempfile
+from collections.abc import Iterable
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+
+from calispan.tasks.core.errors import CalispanError, file_errors
+from calispan.tasks.core.model import Model
+from calispan.tasks.datasets.dataset import Dataset
+from calispan.tasks.formats import zarr_store
+from calispan.tasks.formats.zarr_io import is_store_name, is_zarr
+
+PathArg = str | PathLike[str]
+
+
+@dataclass(frozen=True)
+class Output:
+    path: Path
+    overwrite: bool = False
+    append: bool = False
+    appendable: bool = False
+
+    @property
+    def target(self) -> Path:
+        """What gets replaced. A symbolic link is kept, and written through."""
+        return Path(os.path.realpath(self.path))
+
+    @property
+    def is_store(self) -> bool:
+        return is_store_name(self.path)
+
+    def beside(self, purpose: str) -> Path:
+        return self.target.with_name(f".{self.target.name}.{purpose}")
+
+    def check(self, inputs: Iterable[Path] = ()) -> None:
+        """Refuse now what would otherwise fail, or do harm, after the work is done."""
+        self.check_place(inputs)
+        self.check_finished()
+        self.check_replaceable()
+
+    def check_place(self, inputs: Iterable[Path]) -> None:
+        with file_errors(self.path, "write"):
+            if not self.target.parent.is_dir():
+                raise CalispanError(f"{self.path}: its folder does not exist. Create it first.")
+            self._check_inputs(inputs)
+            self._check_kind()
+            tempfile.TemporaryFile(dir=self.target.parent).close()
+
+    def check_finished(self) -> None:
+        if not self.overwrite and zarr_store.is_unfinished(self.target):
+            raise CalispanError(
+                f"{self.path}: holds another job's unfinished work. Finish that job, "
+                "or use --overwrite to replace the store."
+            )
+
+    @property
+    def occupied(self) -> bool:
+        """Whether replacing it would lose something that was published."""
+        target = self.target
+        if not target.is_dir():
+            return target.exists()
+        if zarr_store.is_run_store(target):
+            return zarr_store.holds_runs(target)
+        return any(target.iterdir())
+
+    def check_replaceable(self) -> None:
+        self._check_kind()
+        if not (self.overwrite or self.append) and self.occupied:
+            append = "--append to add to it or " if self.appendable else ""
+            raise CalispanError(f"{self.path}: exists. Use {append}--overwrite to replace it.")
+
+    def _check_kind(self) -> None:
+        target = self.target
+        if target.is_dir():
+            if not self.is_store or (not is_zarr(target) and any(target.iterdir())):
+                raise CalispanError(f"{self.path}: is a folder of other files. Use another name.")
+        elif target.exists() and (self.is_store or not target.is_file()):
+            raise CalispanError(f"{self.path}: is another kind of file. Use another name.")
+
+    def _check_inputs(self, inputs: Iterable[Path]) -> None:
+        target = self.target
+        exists = target.exists()
+        if not exists and not any(map(is_store_name, target.parents)):
+            return
+        for path in inputs:
+            real = path.resolve()
+            nested = target in real.parents or (real in target.parents and is_store_name(real))
+            if nested or (exists and real.exists() and target.samefile(real)):
+                raise CalispanError(
+                    f"{self.path}: would overwrite this job's own input. Use another name."
+                )
+
+
+def checked_output(path: PathArg, overwrite: bool, inputs: Iterable[Path]) -> Output:
+    output = Output(Path(path), overwrite)
+    output.check(inputs)
+    return output
+
+
+def job_inputs(dataset: Dataset | None, model: Model | None) -> Iterable[Path]:
+    if model:
+        yield from (model.path, *model.weight_files)
+    if dataset:
+        yield from dataset.source.paths()
+
+
+def require_suffix(path: PathArg, suffixes: tuple[str, ...], what: str) -> None:
+    if Path(path).suffix.lower() not in suffixes:
+        raise CalispanError(f"{path}: {what}, so its name must end in {' or '.join(suffixes)}.")

@@ -1,0 +1,49 @@
+"""Give a quantized .tflite model float inputs and outputs, and float copies of its tensors."""
+
+from collections.abc import Collection
+from dataclasses import replace
+
+from calispan.tasks.backends.litert import flatbuffer
+from calispan.tasks.backends.litert.describe import FLOAT_TYPES, describe
+from calispan.tasks.backends.litert.editor import GraphEditor
+from calispan.tasks.backends.litert.flatbuffer import Op, text
+from calispan.tasks.core.model import FloatView, Model
+
+
+def float_view(
+    model: Model, content: bytes, float_inputs: Collection[int], names: Collection[str]
+) -> FloatView:
+    editor = GraphEditor(flatbuffer.parse(content, model.label))
+    graph, operators = editor.graph, editor.take_operators()
+    copies: dict[int, int] = {}
+
+    def is_quantized(index: int) -> bool:
+        tensor = graph.tensors[index]
+        return index >= 0 and tensor.type not in FLOAT_TYPES and flatbuffer.has_scale(tensor)
+
+    def float_like(index: int) -> int:
+        twin = editor.tensor(graph.tensors[index].shape)
+        graph.tensors[twin].shapeSignature = graph.tensors[index].shapeSignature
+        return twin
+
+    def copy_out(index: int) -> None:
+        name = graph.tensors[index].name
+        if is_quantized(index) and (index in graph.outputs or text(name) in names):
+            copies[index] = float_like(index)
+            graph.tensors[copies[index]].name = name
+            editor.operator(Op.DEQUANTIZE, [index], [copies[index]])
+
+    for position, index in enumerate(graph.inputs):
+        if position in float_inputs and is_quantized(index):
+            graph.inputs[position] = float_like(index)
+            editor.operator(Op.QUANTIZE, [graph.inputs[position]], [index])
+        copy_out(index)
+    for operator in operators:
+        graph.operators.append(operator)
+        for index in operator.outputs:
+            copy_out(index)
+    graph.outputs = [copies.get(index, index) for index in graph.outputs]
+    adapted = flatbuffer.serialise(editor.tree, content[4:8])
+    described = replace(describe(model.path, adapted), label=model.label)
+    columns = {t.name: column for column, t in enumerate(described.tensors) if t.name in names}
+    return FloatView(described, adapted, columns)

@@ -1,0 +1,83 @@
+"""Ranges inside a copy of a .circle or .tflite model, where ONE's quantizer looks for them."""
+
+import io
+import struct
+import zipfile
+from typing import Any
+
+import flatbuffers
+import numpy as np
+from ai_edge_litert import schema_py_generated as schema
+
+from calispan.tasks.backends.litert import flatbuffer
+from calispan.tasks.backends.litert.describe import observed_tensors
+from calispan.tasks.backends.litert.flatbuffer import schema_class
+from calispan.tasks.core.ranges import Ranges
+
+_TENSORS_SLOT = 4  # Where SubGraph's vtable has its first field.
+_ALIGNMENT = 16
+
+
+def embed(ranges: Ranges, content: bytes, label: str) -> bytes:
+    """Append a new table for each observed tensor, and point the graph at it.
+
+    Every other byte stays where it is, so nothing is lost to a schema that we do not know.
+    """
+    indices = [index for _, index in observed_tensors(flatbuffer.parse(content, label))]
+    graph = schema_class(content, "Model").GetRootAs(content).Subgraphs(0)
+    builder, tables = flatbuffers.Builder(), {}
+    for index, low, high in zip(indices, ranges.minima, ranges.maxima, strict=True):
+        tensor = schema_class(content, "TensorT").InitFromObj(graph.Tensors(index))
+        parameters = tensor.quantization or schema_class(content, "QuantizationParametersT")()
+        parameters.min, parameters.max = [float(low)], [float(high)]
+        tensor.quantization = parameters
+        tables[index] = tensor.Pack(builder)
+    builder.Prep(_ALIGNMENT, 0)
+
+    body, attachments = _split_attachments(content)
+    patched = bytearray(body) + bytes(-len(body) % _ALIGNMENT) + builder.Bytes[builder.Head() :]
+    pointers = graph._tab.Vector(graph._tab.Offset(_TENSORS_SLOT))
+    for index, from_end in tables.items():
+        place = pointers + 4 * index
+        struct.pack_into("<I", patched, place, len(patched) - from_end - place)
+    return _attach(bytes(patched), attachments)
+
+
+def with_profile_tables(content: bytes, label: str) -> bytes:
+    """Add ONE's provenance tables, in which each operator is its own source, if they are absent."""
+    tree = flatbuffer.parse(content, label)
+    if any(entry.name == b"ONE_op_table" for entry in tree.metadata or ()):
+        return content
+    graph = tree.subgraphs[0]
+    sources = operators = struct.pack("<I", len(graph.operators))
+    for position, operator in enumerate(graph.operators):
+        name = (graph.tensors[operator.outputs[0]].name or b"") if operator.outputs else b""
+        sources += struct.pack("<II", position, len(name) + 1) + name + b"\0"
+        operators += struct.pack("<III", position, 1, position)
+    tree.metadata = [entry for entry in tree.metadata or () if entry.name != b"ONE_source_table"]
+    for title, table in {"ONE_source_table": sources, "ONE_op_table": operators}.items():
+        tree.metadata.append(schema.MetadataT(title, len(tree.buffers)))
+        tree.buffers.append(schema.BufferT(np.frombuffer(table, np.uint8)))
+    return _attach(flatbuffer.serialise(tree, content[4:8]), _split_attachments(content)[1])
+
+
+def _split_attachments(content: bytes) -> tuple[bytes, list[tuple[Any, bytes]]]:
+    """TFLite keeps label files in a zip archive that must come last in the file."""
+    if content[-22:-18] != b"PK\x05\x06":
+        return content, []
+    try:
+        with zipfile.ZipFile(io.BytesIO(content)) as archive:
+            files = [(entry, archive.read(entry)) for entry in archive.infolist()]
+    except zipfile.BadZipFile:
+        return content, []
+    return content[: min((entry.header_offset for entry, _ in files), default=None)], files
+
+
+def _attach(content: bytes, attachments: list[tuple[Any, bytes]]) -> bytes:
+    if not attachments:
+        return content
+    stream = io.BytesIO(content)
+    with zipfile.ZipFile(stream, "a") as archive:
+        for entry, data in attachments:
+            archive.writestr(entry, data)
+    return stream.getvalue()

@@ -1,0 +1,89 @@
+"""A LiteRT interpreter over the running copy of a model."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import numpy as np
+from ai_edge_litert.interpreter import Interpreter
+from numpy.typing import NDArray
+
+from calispan.tasks.backends.litert import flatbuffer
+from calispan.tasks.backends.litert.describe import observed_tensors
+from calispan.tasks.backends.litert.flatbuffer import Op
+from calispan.tasks.backends.litert.greeting import without_greeting
+from calispan.tasks.backends.litert.probes import expose, insert_reductions
+from calispan.tasks.backends.litert.running_copy import make_runnable
+from calispan.tasks.backends.litert.special_values import repair_special_values
+from calispan.tasks.core.model import Model
+
+# State that `reset_all_variables` does not reach. Only a new interpreter forgets it.
+_HIDDEN_STATE = {Op.ASSIGN_VARIABLE, Op.RANDOM_UNIFORM, Op.RANDOM_STANDARD_NORMAL, Op.MULTINOMIAL}
+
+
+class LiteRtSession:
+    def __init__(
+        self,
+        model: Model,
+        content: bytes,
+        exposed: Collection[int],
+        reduce: bool,
+    ) -> None:
+        tree = flatbuffer.parse(content, model.label)
+        graph = tree.subgraphs[0]
+        self._inputs, self._outputs = list(graph.inputs), list(graph.outputs)
+        self._declared_shapes = [tuple(graph.tensors[index].shape) for index in graph.inputs]
+        self._has_variables = any(t.isVariable for g in tree.subgraphs for t in g.tensors)
+        self._has_hidden_state = any(c.builtinCode in _HIDDEN_STATE for c in tree.operatorCodes)
+        columns = [index for _, index in observed_tensors(tree)]
+        make_runnable(tree)
+        if exposed:
+            repair_special_values(tree)
+        self._exposed = expose(tree, {column: columns[column] for column in exposed})
+        self._reductions = insert_reductions(tree, columns) if reduce else -1
+        self._running_copy = flatbuffer.serialise(tree)
+        self._start()
+
+    def _start(self) -> None:
+        with without_greeting():
+            self._interpreter = Interpreter(
+                model_content=self._running_copy,
+                num_threads=1,
+            )
+            self._interpreter.allocate_tensors()
+        self._shapes = self._declared_shapes
+        self._used = False
+
+    def run(self, inputs: Sequence[NDArray[Any]]) -> None:
+        if self._used and self._has_hidden_state:
+            self._start()
+        self._used = True
+        interpreter = self._interpreter
+        shapes = [tensor.shape for tensor in inputs]
+        if shapes != self._shapes:
+            self._shapes = []  # In case the resize fails half-way.
+            for index, shape in zip(self._inputs, shapes, strict=True):
+                interpreter.resize_tensor_input(index, np.array(shape, np.int32))
+            interpreter.allocate_tensors()
+            self._shapes = shapes
+        if self._has_variables:
+            interpreter.reset_all_variables()
+        for index, tensor in zip(self._inputs, inputs, strict=True):
+            interpreter.set_tensor(index, tensor)
+        interpreter.invoke()
+
+    def reductions(self) -> NDArray[np.float32]:
+        packed: NDArray[np.float32] = self._interpreter.get_tensor(self._reductions)
+        return packed.reshape(3, -1)
+
+    def tensor(self, column: int) -> NDArray[Any]:
+        return self._view(self._exposed[column])
+
+    def outputs(self) -> list[NDArray[Any]]:
+        return [self._view(index).copy() for index in self._outputs]
+
+    def _view(self, index: int) -> NDArray[Any]:
+        try:
+            view: NDArray[Any] = self._interpreter.tensor(index)()
+        except ValueError:  # An empty tensor may have no memory to view.
+            view = self._interpreter.get_tensor(index)
+        return view

@@ -1,0 +1,1 @@
+"""The bodies of tasks: what a worker does with one chunk."""

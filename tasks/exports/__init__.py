@@ -1,1 +1,0 @@
-"""Ranges in the formats that quantizers load, one module each."""

@@ -1,0 +1,71 @@
+"""The one place that opens HDF5 files and explains why that failed."""
+
+import errno
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import h5py
+
+from calispan.tasks.core.errors import CalispanError, ResourceError, file_errors
+
+_LOCK_ERRORS = (errno.EAGAIN, errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP)
+_METADATA_CACHE_BYTES = 64 * 1024
+SUFFIXES = (".h5", ".hdf5")
+
+
+@contextmanager
+def read_hdf5(path: Path, label: object = None) -> Iterator[h5py.File]:
+    """Open for reading. Damage that the block meets is reported against the file, too."""
+    label = label or path
+    with file_errors(label):
+        try:
+            with h5py.File(path, "r") as file:
+                _shrink_cache(file)
+                yield file
+        except (OSError, KeyError, RuntimeError, UnicodeError) as error:
+            code = getattr(error, "errno", None)
+            if code in _LOCK_ERRORS:
+                raise ResourceError(
+                    f"{label}: cannot lock it. Close the program that is writing it or, on a "
+                    "network mount without locks, set HDF5_USE_FILE_LOCKING=FALSE."
+                ) from error
+            if code:
+                raise
+            raise CalispanError(
+                f"{label}: not an HDF5 file, or a damaged or cut-off one ({error}). "
+                "Copy or create it again."
+            ) from error
+
+
+@contextmanager
+def write_hdf5(path: Path) -> Iterator[h5py.File]:
+    """Open a file that no one else can see yet."""
+    # Through a Python file, a full disk is a plain OSError, and HDF5 can still close cleanly.
+    with path.open("w+b") as stream, h5py.File(stream, "w") as file:
+        yield file
+
+
+@contextmanager
+def copy_into_hdf5(path: Path, mode: str) -> Iterator[h5py.File]:
+    """Like `write_hdf5` and twice as fast, but safe on a full disk only if no dataset is opened."""
+    try:
+        with h5py.File(path, mode, locking=False) as file:
+            _shrink_cache(file)
+            yield file
+    except (RuntimeError, ValueError, KeyError) as error:
+        cause = re.search(r"errno = (\d+)", str(error))
+        if not cause:
+            raise
+        raise OSError(int(cause[1]), os.strerror(int(cause[1]))) from error
+
+
+def _shrink_cache(file: h5py.File) -> None:
+    """ONE's layouts have countless objects that are each met once, so caching them only costs."""
+    config = file.id.get_mdc_config()
+    config.set_initial_size = True
+    config.initial_size = config.min_size = _METADATA_CACHE_BYTES
+    config.incr_mode = config.decr_mode = 0  # It still grows to hold a large group's names.
+    file.id.set_mdc_config(config)

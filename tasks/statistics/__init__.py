@@ -1,0 +1,1 @@
+"""What is observed in tensors, one module per Statistic."""

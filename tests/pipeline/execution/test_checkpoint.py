@@ -1,0 +1,183 @@
+import os
+import resource
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import xarray
+
+import calispan
+from calispan.pipeline.jobs import plan as planning
+from calispan.tasks.formats.results import format_of
+from tests import models
+from tests.helpers import ROOT, random_samples, refused, snapshot, warned, write_dataset
+
+OUTPUTS = ["runs.bin", "runs.zarr", "runs.h5"]
+RECORD = "calispan.pipeline.jobs.plan.record_chunk"
+CHECKPOINT = "calispan.pipeline.execution.checkpoint"
+
+
+def command(folder, *flags):
+    Path(folder).mkdir(exist_ok=True)
+    outputs = [part for name in OUTPUTS for part in ("-o", f"{folder}/{name}")]
+    return ["record", "calib.h5", "--model", "cnn.tflite", "--chunk-size", "4", *outputs, *flags]
+
+
+def die(where, count, arguments, how="SIGKILL"):
+    script = Path(__file__).with_name("dying_job.py")
+    line = [sys.executable, script, where, str(count), how, *arguments, "--workers", "1"]
+    done = subprocess.run(line, capture_output=True, text=True)
+    assert done.returncode == (-signal.SIGKILL if how == "SIGKILL" else 130), done.stderr
+    return done
+
+
+@pytest.fixture
+def recorded(monkeypatch, cnn, calib):
+    """The size of each chunk that this process records."""
+    sizes, original = [], planning.record_chunk
+
+    def counting(chunk, *others):
+        sizes.append(len(chunk))
+        return original(chunk, *others)
+
+    monkeypatch.setattr(planning, "record_chunk", counting)
+    return sizes
+
+
+@pytest.mark.parametrize("first_flags", [[], ["--append"]])
+@pytest.mark.parametrize(
+    ("where", "count", "chunks_left"),
+    [
+        (RECORD, 1, 10),
+        (RECORD, 7, 4),
+        (f"{CHECKPOINT}.stage", 2, 0),
+        ("calispan.pipeline.publishing.publish._rename", 2, 0),
+        ("calispan.pipeline.publishing.publish._rename", 3, 0),
+        ("calispan.pipeline.publishing.publish._rename", 4, 0),
+        (f"{CHECKPOINT}:Checkpoint.finish", 1, 0),
+    ],
+)
+def test_a_killed_job_resumes_to_the_same_bytes(
+    where, count, chunks_left, first_flags, recorded, cli
+):
+    for folder in ("whole", "killed") if first_flags else ():
+        cli(*command(folder, "--limit", "3"))
+    cli(*command("whole", *first_flags))
+    # Appending looks at one sample first, to check the model.
+    die(where, count + bool(first_flags and where == RECORD), command("killed", *first_flags))
+    if first_flags and "finish" not in where:
+        with warned("unfinished"):
+            assert len(calispan.read_runs("killed/runs.zarr")) == 3
+    recorded.clear()
+    cli(*command("killed", *first_flags, "--workers", "3"))
+    assert len(recorded) - bool(first_flags and "finish" not in where) == chunks_left
+    assert snapshot("killed") == snapshot("whole")
+
+
+@pytest.mark.parametrize("flags", [[], ["--append"], ["--overwrite"]])
+def test_any_flag_resumes_and_earlier_runs_stay(flags, recorded, cli):
+    cli(*command("out", "--limit", "3"))
+    die(RECORD, 9, command("out", "--append"))
+    assert "Resuming: 28 of 37" in cli(*command("out", *flags, "--chunk-size", "3")).err
+    for name in OUTPUTS:
+        assert len(calispan.read_runs(f"out/{name}")) == 40
+
+
+def test_an_unfinished_store_is_never_taken_for_a_result(recorded, cli, tmp_path):
+    die(RECORD, 5, command("out"))
+    store = xarray.open_zarr("out/runs.zarr", consolidated=False)
+    assert (store.attrs["finished"], list(store)) == (False, [])
+    assert calispan.inspect("out/runs.zarr")["finished"] is False
+    with refused("unfinished"):
+        calispan.merge("out/runs.zarr", "x.bin")
+    with refused("unfinished work"):
+        calispan.merge(calispan.record("calib.h5"), "out/runs.zarr", append=True)
+
+    other = models.small_cnn(tmp_path / "other.tflite", seed=1)
+    assert "in its model." in cli(*command("out", "--model", other), status=1).err
+    assert "in its choice of samples" in cli(*command("out", "--limit", 9), status=1).err
+    write_dataset("calib.h5", random_samples(37, (1, 8, 8, 3), seed=1))
+    assert "in its data" in cli(*command("out", "--append"), status=1).err
+    recorded.clear()
+    cli(*command("out", "--overwrite"))
+    assert sum(recorded) == 37
+
+
+def test_a_damaged_chunk_is_redone(recorded, cli):
+    cli(*command("whole"))
+    die(f"{CHECKPOINT}.stage", 1, command("killed"))
+    next(Path("killed").rglob("4-8.npz")).write_bytes(b"PK\x03\x04")
+    recorded.clear()
+    cli(*command("killed"))
+    assert recorded == [4]
+    assert snapshot("killed") == snapshot("whole")
+
+
+@pytest.mark.parametrize(
+    ("damaged", "redone"), [("", 15), ("20-21.counts", 16), ("histograms", 31), ("3-4", 31)]
+)
+def test_histograms_count_each_sample_once(damaged, redone, recorded, cli):
+    cli(*command("whole", "--histograms"))
+    die(RECORD, 23, command("killed", "--histograms", "--chunk-size", "1"))
+    assert len(list(Path("killed").rglob("*.counts.npz"))) == 22 - 16
+    if damaged:
+        next(Path("killed").rglob(f"{damaged}.npz")).write_bytes(b"")
+    assert "in its options" in cli(*command("killed"), status=1).err
+    recorded.clear()
+    cli(*command("killed", "--histograms"))
+    assert sum(recorded) == redone
+    assert snapshot("killed") == snapshot("whole")
+
+
+def test_a_released_unfinished_store_resumes(recorded):
+    shutil.copytree(ROOT / "tests/released/runs-v1-unfinished.zarr", "old.zarr")
+    samples = np.arange(40, dtype="f4").reshape(20, 2)
+    calispan.record(samples, None, "old.zarr", histograms=True)
+    assert sum(recorded) == 3
+    calispan.record(samples, None, "new.zarr", histograms=True)
+    assert snapshot("old.zarr") == snapshot("new.zarr")
+
+
+@pytest.mark.parametrize("how", ["SIGINT", "SIGTERM"])
+def test_an_interrupt_says_how_to_resume(how, recorded):
+    said = die(RECORD, 3, command("out"), how).stderr
+    assert "Run the same command again to resume" in said
+    assert "Traceback" not in said
+    assert [path.name for path in Path("out").iterdir()] == ["runs.zarr"]
+
+
+def test_bad_input_leaves_the_store_as_it_was(calib, tmp_path):
+    write_dataset("bad.h5", [*random_samples(9, (2,)), np.arange(2)])
+    calispan.record(calib, None, "old.zarr")
+    before = snapshot(tmp_path)
+    for output in ("old.zarr", "new.zarr"):
+        with refused("sample 9"):
+            calispan.record("bad.h5", None, output, append=True)
+    assert snapshot(tmp_path) == before
+
+
+@pytest.mark.parametrize("name", OUTPUTS)
+def test_a_full_disk_loses_nothing(name, cnn, calib, cli):
+    calispan.record(calib, cnn, name)
+    before = calispan.read_runs(name).minima
+
+    def limit_files():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1500, 1500))
+
+    arguments = ["record", calib, "--model", cnn, "-o", name]
+    done = subprocess.run(
+        [sys.executable, "-m", "calispan", *arguments, "--overwrite", "--chunk-size", "37"],
+        preexec_fn=limit_files,
+        env={**os.environ, "PYTHONDONTWRITEBYTECODE": "1"},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 1
+    assert f"{name}: cannot write it" in done.stderr
+    assert "Traceback" not in done.stderr
+    np.testing.assert_array_equal(format_of(Path(name)).read(Path(name)).minima, before)
+    cli(*arguments, "--overwrite")
