@@ -19,7 +19,7 @@ import calispan
 from benchmarks import pretrained
 from calispan.pipeline.jobs.compare import score_models
 from calispan.pipeline.jobs.quantize import prepare
-from calispan.tasks.backends import read_wiring
+from calispan.tasks.backends import read_graph, with_content
 from calispan.tasks.backends.litert import flatbuffer
 from calispan.tasks.backends.litert import quantizer as ai_edge
 from calispan.tasks.backends.onnx import quantizer as onnx_runtime
@@ -57,9 +57,9 @@ def own_calibration(data, model, dtype, path):
     if model.format == "onnx":
         remaining = iter(feeds)
         reader = type("Reader", (), {"get_next": lambda _: next(remaining, None)})()
-        masks = frozenset(left_in_float(read_wiring(model), ()))
+        masks = frozenset(left_in_float(read_graph(with_content(model)), ()))
         precision = Precision(dtype, onnx_runtime.weight_bits(dtype)[0], masks)
-        settings = onnx_runtime.settings(model, precision)
+        settings = onnx_runtime.settings(with_content(model), precision)
         onnx_runtime.quantization.quantize_static(model.path, path, reader, **settings)
     else:
         tool = ai_edge.configured(with_signature(model.path), Precision(dtype))

@@ -12,7 +12,7 @@ from dask.typing import Key
 from calispan.pipeline.execution.chunks import chunk_arguments, split
 from calispan.pipeline.execution.local import count_workers, run_locally
 from calispan.pipeline.execution.progress import show_progress
-from calispan.tasks.backends import ModelLike, load_model, read_wiring
+from calispan.tasks.backends import ModelLike, load_model, read_graph, with_content
 from calispan.tasks.chunk.score import output_errors, tensor_errors
 from calispan.tasks.core.errors import CalispanError, log, plural
 from calispan.tasks.core.model import Model
@@ -53,7 +53,7 @@ def compare(
         raise scores
     # A second pass, since exposing tensors stops the runtime from fusing integer operators.
     parts = _map_chunks(tensor_errors, dataset, [model, quantized], workers, progress, "Comparing")
-    tensors = rank_tensors(np.concatenate(parts), model, read_wiring(model))
+    tensors = rank_tensors(np.concatenate(parts), model, read_graph(with_content(model)))
     hint_if_poor(scores, "It must be the one that the quantized model was calibrated with.")
     return Comparison(len(dataset), scores, tensors)
 

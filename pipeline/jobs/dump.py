@@ -4,7 +4,8 @@ from functools import partial
 
 from calispan.pipeline.publishing.outputs import PathArg, checked_output, job_inputs, require_suffix
 from calispan.pipeline.publishing.publish import publish_one
-from calispan.tasks.backends import ModelLike, load_model, open_session, read_content
+from calispan.tasks.backends import ModelLike, load_model, open_session, with_content
+from calispan.tasks.backends.protocol import Probes
 from calispan.tasks.chunk.record import running
 from calispan.tasks.core.errors import CalispanError
 from calispan.tasks.datasets import DataLike, open_dataset
@@ -31,7 +32,7 @@ def dump(
         dataset.check_index("sample", sample, dataset.source.count)
         raise CalispanError(f"Sample {sample} is left out by --limit or --exclude. Choose another.")
     (loaded,) = dataset.chunk([sample]).load()
-    session = open_session(model, read_content(model), range(len(model.tensors)), reduce=False)
+    session = open_session(with_content(model), Probes(frozenset(range(len(model.tensors)))))
     with running(model, dataset, sample):
         session.run(loaded.tensors)
     tensors = [(t.label, session.tensor(i).copy()) for i, t in enumerate(model.tensors)]

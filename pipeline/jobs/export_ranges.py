@@ -7,23 +7,15 @@ import numpy as np
 
 from calispan.pipeline.publishing.outputs import PathArg, checked_output, job_inputs
 from calispan.pipeline.publishing.publish import publish_one
-from calispan.tasks.backends import ModelLike, load_model, read_content
-from calispan.tasks.backends.litert import calibration_results as ai_edge_json
-from calispan.tasks.backends.onnx import calibration_cache as onnxruntime_cache
+from calispan.tasks.backends import FORMATS, ModelLike, backend_for, load_model, with_content
 from calispan.tasks.core.errors import CalispanError, one_of, warn
 from calispan.tasks.core.model import Model
-from calispan.tasks.core.ranges import Ranges, check_usable, unusable
+from calispan.tasks.core.ranges import Ranges, unusable
 from calispan.tasks.core.runs import blank_runs
 from calispan.tasks.formats import ranges_json
 from calispan.tasks.formats.matching import name_tensors
 
-# The model formats that each target serves.
-TARGETS = {
-    "json": ("tflite", "circle", "onnx"),
-    "model": ("tflite", "circle"),
-    "onnxruntime": ("onnx",),
-    "ai-edge-quantizer": ("tflite",),
-}
+_TARGETS = dict.fromkeys(["json", *(to for targets in FORMATS.values() for to in targets)])
 _OTHER_FORMATS = ("bin", "ommd", "h5", "hdf5", "zarr", "onnx", "csv", "tsv", "xlsx", "html", "npy")
 
 
@@ -36,17 +28,24 @@ def export_ranges(
     overwrite: bool = False,
     profile_data: bool = False,
 ) -> None:
-    """Write ranges as "json", into a copy of the "model", or for "onnxruntime" or
-    "ai-edge-quantizer". By default, a .circle or .tflite output is a model and any other JSON.
+    """Write ranges for a quantizer.
 
-    `profile_data` also gives a model copy ONE's tables of where each operator came from.
+    Args:
+        ranges: What `estimate_ranges` or `read_ranges` gave.
+        output: The file to write.
+        model: The recorded model. It is needed for "model", and where the ranges have no names.
+        to: "json", "model" (a copy of it, with the ranges inside), "onnxruntime" or
+            "ai-edge-quantizer". By default, a .circle or .tflite output is a model, and any
+            other is JSON.
+        overwrite: Replace an existing output.
+        profile_data: Also give a model's copy ONE's tables of where each operator came from.
     """
     suffix = Path(output).suffix.lower().lstrip(".")
-    to = to or ("model" if suffix in TARGETS["model"] else "json")
-    one_of("to", to, TARGETS)
+    to = to or ("model" if suffix in _formats_for("model") else "json")
+    one_of("to", to, _TARGETS)
     loaded = None if model is None else load_model(model)
     if suffix in _OTHER_FORMATS or (
-        suffix in TARGETS["model"] and (to != "model" or (loaded and loaded.format != suffix))
+        suffix in _formats_for("model") and (to != "model" or (loaded and loaded.format != suffix))
     ):
         raise CalispanError(
             f"{output}: --to {to} does not write a .{suffix} file. Use another name."
@@ -56,34 +55,28 @@ def export_ranges(
     elif to == "model" or (to != "json" and not all(t.op_type for t in ranges.tensors)):
         raise CalispanError(f"--to {to} needs the model that was recorded. Give it with --model.")
     target = checked_output(output, overwrite, job_inputs(None, loaded))
-    content = encode_ranges(ranges, loaded, to, profile_data)
+    content = _encode(ranges, loaded, to, profile_data)
     publish_one(target, lambda path: path.write_bytes(content))
 
 
-def encode_ranges(
-    ranges: Ranges, model: Model | None, to: str, profile_data: bool = False
-) -> bytes:
-    if to == "model" and model:
-        from calispan.tasks.backends.litert.embedded import embed, with_profile_tables
-
-        check_usable(ranges, True, "ONE's quantizer")
-        content = embed(ranges, read_content(model), model.label)
-        return with_profile_tables(content, model.label) if profile_data else content
-    if to == "ai-edge-quantizer":
-        check_usable(ranges, True, to)
-        return ai_edge_json.encode(ranges)
+def _encode(ranges: Ranges, model: Model | None, to: str, profile_data: bool) -> bytes:
+    if to != "json":
+        backend = backend_for(model.format if model else _formats_for(to)[0])
+        loaded = with_content(model) if model else None
+        return backend.export_ranges(ranges, loaded, to, profile_data)
     if not ranges.usable.all():
-        if to == "onnxruntime":
-            needed = onnxruntime_cache.needed(ranges, model) if model else True
-            check_usable(ranges, needed, "ONNX Runtime's quantizer")
         warn(f"No range is written for {unusable(ranges)}.")
-    return onnxruntime_cache.encode(ranges) if to == "onnxruntime" else ranges_json.encode(ranges)
+    return ranges_json.encode(ranges)
+
+
+def _formats_for(to: str) -> list[str]:
+    return [name for name, targets in FORMATS.items() if to in ("json", *targets)]
 
 
 def _for_model(ranges: Ranges, model: Model, to: str) -> Ranges:
     """The same ranges under the model's own list of tensors, if they are that model's."""
-    if model.format not in TARGETS[to]:
-        others = " or ".join(name for name in TARGETS if model.format in TARGETS[name])
+    if model.format not in _formats_for(to):
+        others = " or ".join(["json", *FORMATS[model.format]])
         raise CalispanError(
             f"{model.label}: --to {to} is not for {model.format}. Use --to {others}."
         )

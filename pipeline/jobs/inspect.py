@@ -7,7 +7,7 @@ import h5py
 import numpy as np
 
 from calispan.pipeline.publishing.outputs import PathArg
-from calispan.tasks.backends import MODEL_SUFFIXES, ModelLike, load_model
+from calispan.tasks.backends import FORMATS, ModelLike, load_model
 from calispan.tasks.core.errors import file_errors
 from calispan.tasks.core.model import Model
 from calispan.tasks.core.runs import Runs
@@ -35,7 +35,7 @@ def inspect(
 
 def _summarise(path: Path, model: ModelLike | None, group: str) -> Summary:
     suffix = path.suffix.lower()
-    if suffix in MODEL_SUFFIXES:
+    if suffix.lstrip(".") in FORMATS:
         return _model(load_model(path))
     if suffix in ommd.SUFFIXES:
         return _runs(read_runs(path, model))

@@ -10,7 +10,7 @@ from dask.tokenize import tokenize
 from dask.typing import Key
 
 from calispan.pipeline.execution.chunks import chunk_arguments, default_chunk_size, split
-from calispan.tasks.backends import ModelLike, load_model, read_content
+from calispan.tasks.backends import ModelLike, load_model, with_content
 from calispan.tasks.chunk.record import record_chunk
 from calispan.tasks.core.errors import CalispanError, at_least, plural
 from calispan.tasks.core.model import Model
@@ -75,7 +75,7 @@ class Plan:
         content = None
         if self.model and send_model:
             content = TaskRef(f"model-{self.model.digest}")
-            graph[content.key] = DataNode(content.key, read_content(self.model))
+            graph[content.key] = DataNode(content.key, with_content(self.model).content)
         token = tokenize(self.fingerprint, self.dataset.source.label, saved)
         rows_of: dict[Key, range] = {}
         for rows, chunk in zip(chunks, chunk_arguments(self.dataset, chunks, graph), strict=True):

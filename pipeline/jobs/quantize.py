@@ -18,7 +18,7 @@ from calispan.pipeline.jobs.compare import hint_if_poor, score_models
 from calispan.pipeline.jobs.record import record
 from calispan.pipeline.publishing.outputs import PathArg, checked_output, job_inputs, require_suffix
 from calispan.pipeline.publishing.publish import publish_one
-from calispan.tasks.backends import ModelLike, load_model, read_wiring
+from calispan.tasks.backends import ModelLike, backend_for, load_model, read_graph, with_content
 from calispan.tasks.chunk.build import build_quantized
 from calispan.tasks.core.errors import (
     CalispanError,
@@ -40,7 +40,6 @@ from calispan.tasks.datasets.dataset import Dataset
 from calispan.tasks.methods import HISTOGRAM_METHODS, METHODS
 from calispan.tasks.methods.candidates import left_in_float, make_candidates, unfit_tensors
 from calispan.tasks.methods.estimate import method_options
-from calispan.tasks.quantizers import quantizer_for
 
 _HELD_OUT_SHARE, _FEWEST_HELD_OUT, _MOST_SCORED = 4, 8, 256
 _SAFE_METHOD = "minmax"
@@ -101,7 +100,8 @@ def quantize(
         raise CalispanError(f"auto tries each method as it is. Choose one to set {min(tuned)}.")
     method_options(_SAFE_METHOD if method == "auto" else method, options)
     model = load_model(model)
-    widths = quantizer_for(model).weight_bits(dtype)
+    backend_for(model.format).check_quantizable(model)
+    widths = backend_for(model.format).weight_bits(dtype)
     if weight_bits not in (None, *widths):
         raise CalispanError(
             f"{model.label}: a .{model.format} model's weights have "
@@ -128,9 +128,9 @@ def quantize(
             scheduler="threads",
             progress=progress,
         )
-        wiring = read_wiring(prepared)
-        candidates = make_candidates(runs, prepared, wiring, method, dtype, options, corrections)
-        in_float = left_in_float(wiring, unfit_tensors(runs, corrections))
+        graph = read_graph(with_content(prepared))
+        candidates = make_candidates(runs, graph, method, dtype, options, corrections)
+        in_float = left_in_float(graph, unfit_tensors(runs, corrections))
         if in_float:
             log.info(
                 f"Leaving {plural(len(in_float), 'tensor')} in float, around masks and "
@@ -151,7 +151,7 @@ def quantize(
 
 def prepare(model: Model, dtype: str, folder: Path) -> Model:
     try:
-        content = quantizer_for(model).prepare(model, dtype)
+        content = backend_for(model.format).prepare(with_content(model), dtype)
     except RuntimeError as error:
         raise CalispanError(
             f"{model.label}: cannot be made ready for {dtype}: {error} "

@@ -2,10 +2,11 @@
 
 from pathlib import Path
 
-from calispan.pipeline.jobs.diagnose import Diagnosis, diagnose
+from calispan.pipeline.jobs.diagnose import diagnose
 from calispan.pipeline.publishing.outputs import PathArg, checked_output, job_inputs, require_suffix
 from calispan.pipeline.publishing.publish import publish_one
 from calispan.pipeline.publishing.results import RunsLike
+from calispan.pipeline.report.diagnosis import Diagnosis
 from calispan.pipeline.report.page import render
 from calispan.tasks.backends import ModelLike, load_model
 from calispan.tasks.core.runs import Runs

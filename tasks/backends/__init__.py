@@ -1,76 +1,75 @@
-"""Ways to run a model, one package each, behind one Model value."""
+"""Model formats, one folder each, behind the Backend protocol."""
 
 import hashlib
-from collections.abc import Collection
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 
+from calispan.tasks.backends.protocol import Backend, Probes, Session
 from calispan.tasks.core.errors import CalispanError, file_errors, require
-from calispan.tasks.core.model import FloatView, Model, Session, Wiring
+from calispan.tasks.core.graph import Graph
+from calispan.tasks.core.model import Loaded, Model
 
 ModelLike = Model | str | PathLike[str]
-MODEL_SUFFIXES = (".tflite", ".circle", ".onnx")
+
+FORMATS = {
+    "tflite": ("model", "ai-edge-quantizer"),
+    "circle": ("model",),
+    "onnx": ("onnxruntime",),
+}
+"""Each format, by its suffix, with the targets that its ranges can be exported to."""
+
+
+def backend_for(suffix: str) -> Backend:
+    if suffix == "onnx":
+        require("onnxruntime", "onnx")
+        require("onnx", "onnx")
+        from calispan.tasks.backends.onnx import backend as onnx
+
+        return onnx
+    from calispan.tasks.backends.litert import backend as litert
+
+    return litert  # Its files say what they are, so any name will do.
 
 
 def load_model(model: ModelLike) -> Model:
-    """Describe a .tflite, .circle or .onnx file."""
+    """Describe a model without keeping its weights.
+
+    Args:
+        model: A .tflite, .circle or .onnx file. A Model is returned as it is.
+    """
     if isinstance(model, Model):
         return model
     path = Path(model)
     with file_errors(path):
         content = path.read_bytes()
-    if path.suffix.lower() == ".onnx":
-        require("onnxruntime", "onnx")
-        require("onnx", "onnx")
-        from calispan.tasks.backends.onnx.describe import describe
-    else:
-        from calispan.tasks.backends.litert.describe import describe
-    return describe(path, content)
+    return backend_for(path.suffix.lower().lstrip(".")).describe(path, content)
 
 
-def read_content(model: Model) -> bytes:
-    """The bytes of the very file that `model` describes."""
+def with_content(model: Model) -> Loaded:
+    """With the bytes of the very file that `model` describes."""
     with file_errors(model.label):
         content = model.path.read_bytes()
     if hashlib.sha256(content).hexdigest() != model.file_digest:
         raise CalispanError(f"{model.label}: changed after it was loaded. Start the job again.")
-    return content
+    return Loaded(model, content)
 
 
-def open_session(
-    model: Model, content: bytes, exposed: Collection[int] = (), reduce: bool = True
-) -> Session:
-    """A session that keeps the `exposed` columns whole, and may reduce all in the graph."""
+def derived(model: Model, content: bytes, label: str = "") -> Loaded:
+    """A changed copy of `model`, which exists only in memory."""
+    described = backend_for(model.format).describe(model.path, content)
+    return Loaded(replace(described, label=label or model.label), content)
+
+
+def read_graph(loaded: Loaded) -> Graph:
+    return backend_for(loaded.model.format).read_graph(loaded)
+
+
+def open_session(loaded: Loaded, probes: Probes) -> Session:
     try:
-        if model.format == "onnx":
-            require("onnxruntime", "onnx")
-            from calispan.tasks.backends.onnx.session import OnnxSession
-
-            return OnnxSession(model, content, exposed, reduce)
-        from calispan.tasks.backends.litert.session import LiteRtSession
-
-        return LiteRtSession(model, content, exposed, reduce)
+        return backend_for(loaded.model.format).open_session(loaded, probes)
     except (RuntimeError, ValueError) as error:
         raise CalispanError(
-            f"{model.label}: the runtime cannot load it: {' '.join(str(error).split())} "
+            f"{loaded.model.label}: the runtime cannot load it: {' '.join(str(error).split())} "
             "Export the model again with built-in operators only."
         ) from error
-
-
-def read_wiring(model: Model) -> Wiring:
-    if model.format == "onnx":
-        from calispan.tasks.backends.onnx.describe import wiring
-    else:
-        from calispan.tasks.backends.litert.describe import wiring
-    return wiring(read_content(model), model.label)
-
-
-def float_view(model: Model, float_inputs: Collection[int], names: Collection[str]) -> FloatView:
-    """Have these inputs take floats, and the outputs and the named tensors give them."""
-    if model.format == "onnx":
-        from calispan.tasks.backends.onnx import dequantized as onnx
-
-        return onnx.float_view(model, read_content(model), names)
-    from calispan.tasks.backends.litert import dequantized as litert
-
-    return litert.float_view(model, read_content(model), float_inputs, names)

@@ -5,12 +5,11 @@ from contextlib import redirect_stderr
 from dataclasses import replace
 from pathlib import Path
 
-from calispan.tasks.backends import load_model
+from calispan.tasks.backends import backend_for, load_model, with_content
 from calispan.tasks.core.errors import CalispanError
 from calispan.tasks.core.model import Model
 from calispan.tasks.core.precision import Precision
 from calispan.tasks.core.ranges import Ranges
-from calispan.tasks.quantizers import quantizer_for
 
 
 def build_quantized(
@@ -20,7 +19,9 @@ def build_quantized(
     try:
         # Both quantizers give advice and draw progress bars, once for every candidate.
         with redirect_stderr(io.StringIO()):
-            quantizer_for(model).quantize(model, ranges, precision, path)
+            path.write_bytes(
+                backend_for(model.format).quantize(with_content(model), ranges, precision)
+            )
         return replace(load_model(path), label="the quantized model")
     except Exception as error:  # The quantizers raise all kinds.
         reason = " ".join(str(error).split())

@@ -7,8 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from calispan.tasks.backends import open_session
+from calispan.tasks.backends.protocol import Probes, Session
 from calispan.tasks.core.minmax import Extremes, exact_extremes, untrusted
-from calispan.tasks.core.model import Model, Session
+from calispan.tasks.core.model import Loaded
 
 # After this many rebuilds, the exact session exposes every tensor and is never built again.
 _MAX_REBUILDS = 3
@@ -22,12 +23,11 @@ class Observer:
     clean, so a model whose mask trips on every sample is not run twice.
     """
 
-    def __init__(self, model: Model, content: bytes, expose_all: bool = False) -> None:
-        self.model, self.expose_all = model, expose_all
-        self._content = content
-        self._columns = range(len(model.tensors))
-        self._exposed = set(self._columns if expose_all else ())
-        self._fast = self._exact = self._current = open_session(model, content, self._exposed)
+    def __init__(self, loaded: Loaded, expose_all: bool = False) -> None:
+        self.model, self.expose_all, self._loaded = loaded.model, expose_all, loaded
+        self._columns = range(len(loaded.model.tensors))
+        self._probes = Probes(frozenset(self._columns if expose_all else ()), True, False)
+        self._fast = self._exact = self._current = open_session(loaded, self._probes)
         self._rebuilds = 0
 
     def observe(
@@ -51,10 +51,9 @@ class Observer:
         return self._exact.tensor(column)
 
     def _exposing(self, columns: list[int]) -> Session:
-        if not self._exposed.issuperset(columns):
+        if not self._probes.exposed.issuperset(columns):
             self._rebuilds += 1
-            last_time = self._rebuilds > _MAX_REBUILDS
-            exposed = self._exposed.union(self._columns if last_time else columns)
-            self._exact = open_session(self.model, self._content, exposed)
-            self._exposed = exposed
+            wanted = self._columns if self._rebuilds > _MAX_REBUILDS else columns
+            probes = self._probes._replace(exposed=self._probes.exposed.union(wanted))
+            self._exact, self._probes = open_session(self._loaded, probes), probes
         return self._exact

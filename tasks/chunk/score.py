@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from calispan.tasks.backends import float_view, open_session
+from calispan.tasks.backends import backend_for, open_session, with_content
+from calispan.tasks.backends.protocol import Probes
 from calispan.tasks.chunk.record import running
 from calispan.tasks.chunk.stopping import check_not_stopped
 from calispan.tasks.core.errors import CalispanError, plural
@@ -104,9 +105,10 @@ class _Runner:
         for spec, position in zip(model.inputs, self._inputs, strict=True):
             _check_same_shape(spec, reference.inputs[position], model, reference)
         kinds = [reference.inputs[position].dtype.kind for position in self._inputs]
-        view = float_view(model, [i for i, kind in enumerate(kinds) if kind == "f"], names)
+        floats = [i for i, kind in enumerate(kinds) if kind == "f"]
+        view = backend_for(model.format).float_view(with_content(model), floats, names)
         self.columns = view.columns
-        self._session = open_session(view.model, view.content, view.columns.values(), reduce=False)
+        self._session = open_session(view.loaded, Probes(frozenset(view.columns.values())))
 
     def run(self, chunk: Dataset, row: int, inputs: Sequence[NDArray[Any]]) -> None:
         check_not_stopped()

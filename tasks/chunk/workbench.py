@@ -3,9 +3,9 @@
 import threading
 from typing import TYPE_CHECKING
 
-from calispan.tasks.backends import read_content
+from calispan.tasks.backends import with_content
 from calispan.tasks.chunk.probe import Observer
-from calispan.tasks.core.model import Model
+from calispan.tasks.core.model import Loaded, Model
 
 if TYPE_CHECKING:
     from calispan.tasks.statistics.counting import Counter
@@ -17,7 +17,8 @@ def worker_observer(model: Model, content: bytes | None, expose_all: bool) -> Ob
     """Without `content`, the model's file is read."""
     observer: Observer | None = getattr(_kept, "observer", None)
     if not observer or (observer.model.digest, observer.expose_all) != (model.digest, expose_all):
-        observer = _kept.observer = Observer(model, content or read_content(model), expose_all)
+        loaded = Loaded(model, content) if content else with_content(model)
+        observer = _kept.observer = Observer(loaded, expose_all)
     return observer
 
 

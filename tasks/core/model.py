@@ -1,12 +1,8 @@
-"""Model: what calibration needs to know about a model file. Session: a way to run it."""
+"""Model: what calibration needs to know about a model file."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import NamedTuple
 
 from calispan.tasks.core.errors import CalispanError, plural
 from calispan.tasks.core.tensors import InputSpec, Tensor
@@ -47,43 +43,8 @@ class Model:
         )
 
 
-class Node(NamedTuple):
-    """An operator of the main graph, with its tensors by name."""
-
-    op_type: str
-    inputs: list[str]
-    outputs: list[str]
-
-
-class Wiring(NamedTuple):
-    nodes: list[Node]
-    scalars: dict[str, float]
-    """The float constants that hold a single value."""
-
-
-class FloatView(NamedTuple):
-    """A quantized model, adapted to run as a float one."""
+class Loaded(NamedTuple):
+    """A model with its bytes, which need not be in any file."""
 
     model: Model
     content: bytes
-    columns: dict[str, int]
-    """Where `model` has the dequantized values of a tensor of this name."""
-
-
-class Session(Protocol):
-    """One thread's runnable copy of a model. A column is an index into `Model.tensors`."""
-
-    def run(self, inputs: Sequence[NDArray[Any]]) -> None:
-        """Run one sample. Raises RuntimeError with the runtime's own words if that fails."""
-
-    def reductions(self) -> NDArray[np.float32]:
-        """Each column's minimum, maximum and sum in the last run, as three rows."""
-
-    def tensor(self, column: int) -> NDArray[Any]:
-        """An exposed column's values; in its own shape unless the session reduces.
-
-        Drop the array before the next run.
-        """
-
-    def outputs(self) -> list[NDArray[Any]]:
-        """The model's own outputs."""

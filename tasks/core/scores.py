@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from calispan.tasks.core.model import Model, Wiring
+from calispan.tasks.core.graph import Graph
+from calispan.tasks.core.model import Model
 from calispan.tasks.core.text_table import Row
 
 
@@ -55,7 +56,7 @@ def score(errors: NDArray[np.float64], names: Sequence[str]) -> Scores:
     return Scores(_decibels(_mean(ratios)), cosine, top1, outputs)
 
 
-def rank_tensors(errors: NDArray[np.float64], model: Model, wiring: Wiring) -> list[Row]:
+def rank_tensors(errors: NDArray[np.float64], model: Model, graph: Graph) -> list[Row]:
     """Matched tensors, by how much noise each adds to what its operator was given.
 
     Ranking by SQNR alone would put the culprit behind every tensor that follows it.
@@ -63,7 +64,7 @@ def rank_tensors(errors: NDArray[np.float64], model: Model, wiring: Wiring) -> l
     ratios = dict(zip((t.name for t in model.tensors), _noise_ratios(errors), strict=True))
     ratios = {name: ratio for name, ratio in ratios.items() if not np.isnan(ratio)}
     given: dict[str, float] = {}
-    for node in wiring.nodes:
+    for node in graph.operators:
         worst = max((ratios.get(name, given.get(name, 0)) for name in node.inputs), default=0)
         given |= dict.fromkeys(node.outputs, worst)
     matched = [tensor for tensor in model.tensors if tensor.name in ratios]

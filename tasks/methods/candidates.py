@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from calispan.tasks.core.model import Model, Wiring
+from calispan.tasks.core.graph import MOVING, Graph, Kind
 from calispan.tasks.core.ranges import Ranges, correct
 from calispan.tasks.core.runs import Runs
 from calispan.tasks.methods import METHODS
@@ -16,28 +16,30 @@ Corrections = Mapping[str, tuple[float, float]]
 
 # Exporters fill an attention mask with anything from -10,000 to minus infinity.
 _MASK_VALUE = -1e4
-_SHAPING = {
-    *("CAST", "CONCAT", "CONCATENATION", "EXPAND", "EXPANDDIMS", "FLATTEN", "IDENTITY"),
-    *("RESHAPE", "SLICE", "SQUEEZE", "STRIDEDSLICE", "TRANSPOSE", "UNSQUEEZE"),
-}
-_MASKING = _SHAPING | {"ADD", "BROADCASTTO", "FILL", "MUL", "SELECT", "SELECTV2", "TRILU", "WHERE"}
-_SQUASHING = _SHAPING | {"LOGISTIC", "LOGSOFTMAX", "SIGMOID", "SOFTMAX"}
+_MASKING = MOVING | {Kind.ADD, Kind.MULTIPLY, Kind.SELECT, Kind.FILL}
+_SQUASHING = MOVING | {Kind.SIGMOID, Kind.SOFTMAX}
 
 
-def left_in_float(wiring: Wiring, unfit: Collection[str]) -> set[str]:
+def left_in_float(graph: Graph, unfit: Collection[str]) -> set[str]:
     """The outputs of every operator that touches an attention mask or an `unfit` tensor.
 
     Masks are found by their constant, since data without padding never shows them.
     """
-    masks = {name for name, value in wiring.scalars.items() if value <= _MASK_VALUE}
-    constants = set(masks)
-    for node in wiring.nodes:
-        if _kind(node.op_type) in _MASKING and masks.intersection(node.inputs):
-            masks.update(node.outputs)
+    constants = {name for name in graph.constants if _is_mask_value(graph, name)}
+    masks = set(constants)
+    for operator in graph.operators:
+        if operator.kind in _MASKING and masks.intersection(operator.inputs):
+            masks.update(operator.outputs)
     # Such a constant may also be just a bound, as of a Clip.
     kept = (masks | set(unfit)) - constants
-    touching = (node for node in wiring.nodes if kept.intersection(node.inputs + node.outputs))
-    return {name for node in touching for name in node.outputs}
+    touching = (op for op in graph.operators if kept.intersection(op.inputs + op.outputs))
+    return {name for operator in touching for name in operator.outputs if name}
+
+
+def _is_mask_value(graph: Graph, name: str) -> bool:
+    stored = graph.type_of(name)
+    single = stored.is_float and all(length == 1 for length in stored.shape or ())
+    return single and bool(graph.constants[name].item() <= _MASK_VALUE)
 
 
 def unfit_tensors(runs: Runs, corrections: Corrections) -> set[str]:
@@ -50,8 +52,7 @@ def unfit_tensors(runs: Runs, corrections: Corrections) -> set[str]:
 
 def make_candidates(
     runs: Runs,
-    model: Model,
-    wiring: Wiring,
+    graph: Graph,
     method: str,
     dtype: str,
     options: Mapping[str, Any],
@@ -64,20 +65,20 @@ def make_candidates(
     if method != "auto":
         return [by(method)]
     whole, *clipped = map(by, METHODS)
-    ends = _end_tensors(model, wiring)
+    ends = _end_tensors(graph)
     distinct: dict[bytes, Ranges] = {}
     for ranges in (whole, *clipped, *(_mixed(ranges, whole, ends) for ranges in clipped)):
         distinct.setdefault(ranges.minima.tobytes() + ranges.maxima.tobytes(), ranges)
     return list(distinct.values())
 
 
-def _end_tensors(model: Model, wiring: Wiring) -> set[str]:
+def _end_tensors(graph: Graph) -> set[str]:
     """The graph's inputs and outputs, and the logits that an output merely squashes."""
-    ends = set(model.outputs)
-    for node in reversed(wiring.nodes):
-        if _kind(node.op_type) in _SQUASHING and ends.intersection(node.outputs):
-            ends.update(node.inputs)
-    return ends | {spec.name for spec in model.inputs}
+    ends = set(graph.outputs)
+    for operator in reversed(graph.operators):
+        if operator.kind in _SQUASHING and ends.intersection(operator.outputs):
+            ends.update(operator.inputs)
+    return ends.union(graph.inputs)
 
 
 def _mixed(clipped: Ranges, whole: Ranges, ends: Collection[str]) -> Ranges:
@@ -88,8 +89,3 @@ def _mixed(clipped: Ranges, whole: Ranges, ends: Collection[str]) -> Ranges:
         minima=np.where(keep, whole.minima, clipped.minima),
         maxima=np.where(keep, whole.maxima, clipped.maxima),
     )
-
-
-def _kind(op_type: str) -> str:
-    """One spelling for ONNX's and TFLite's operators."""
-    return op_type.upper().replace("_", "")

@@ -1,1 +1,1 @@
-"""Run .tflite and .circle models on LiteRT, with XNNPACK."""
+""".tflite and .circle models, which run on LiteRT with XNNPACK."""

@@ -7,12 +7,12 @@ from calispan.tasks.backends.litert import flatbuffer
 from calispan.tasks.backends.litert.describe import FLOAT_TYPES, describe
 from calispan.tasks.backends.litert.editor import GraphEditor
 from calispan.tasks.backends.litert.flatbuffer import Op, text
-from calispan.tasks.core.model import FloatView, Model
+from calispan.tasks.backends.protocol import FloatView
+from calispan.tasks.core.model import Loaded
 
 
-def float_view(
-    model: Model, content: bytes, float_inputs: Collection[int], names: Collection[str]
-) -> FloatView:
+def float_view(loaded: Loaded, float_inputs: Collection[int], names: Collection[str]) -> FloatView:
+    model, content = loaded
     editor = GraphEditor(flatbuffer.parse(content, model.label))
     graph, operators = editor.graph, editor.take_operators()
     copies: dict[int, int] = {}
@@ -46,4 +46,4 @@ def float_view(
     adapted = flatbuffer.serialise(editor.tree, content[4:8])
     described = replace(describe(model.path, adapted), label=model.label)
     columns = {t.name: column for column, t in enumerate(described.tensors) if t.name in names}
-    return FloatView(described, adapted, columns)
+    return FloatView(Loaded(described, adapted), columns)

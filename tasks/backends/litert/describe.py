@@ -11,7 +11,7 @@ from calispan.tasks.backends.litert import flatbuffer
 from calispan.tasks.backends.litert.flatbuffer import DTYPES, Op, Type, opcode, operator_name, text
 from calispan.tasks.backends.litert.lowering import LOWERED
 from calispan.tasks.core.errors import listing, plural
-from calispan.tasks.core.model import Model, Node, Wiring
+from calispan.tasks.core.model import Model
 from calispan.tasks.core.tensors import InputSpec, Tensor, TensorKey
 
 FLOAT_TYPES = (Type.FLOAT32, Type.FLOAT16, Type.FLOAT64)
@@ -52,23 +52,6 @@ def observed_tensors(tree: Any) -> list[tuple[Tensor, int]]:
                 (Tensor(key, text(tensor.name), op_type, dtype, len(tensor.shape)), index)
             )
     return observed
-
-
-def wiring(content: bytes, label: str) -> Wiring:
-    tree = flatbuffer.parse(content, label)
-    tensors = tree.subgraphs[0].tensors
-
-    def names(indices: list[int]) -> list[str]:
-        return [text(tensors[index].name) for index in indices if index >= 0]
-
-    nodes = [
-        Node(operator_name(tree, operator), names(operator.inputs), names(operator.outputs))
-        for operator in tree.subgraphs[0].operators
-    ]
-    floats = (
-        (t.name, flatbuffer.constant_value(tree, t)) for t in tensors if t.type in FLOAT_TYPES
-    )
-    return Wiring(nodes, {text(n): x.item() for n, x in floats if x is not None and x.size == 1})
 
 
 def _activations(tree: Any) -> Iterator[tuple[TensorKey, str, int]]:

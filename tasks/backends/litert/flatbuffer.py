@@ -107,6 +107,15 @@ def serialise(tree: Any, identifier: bytes = b"TFL3") -> bytes:
     return bytes(memoryview(builder.Bytes)[builder.Head() :])
 
 
+def name_uniquely(tree: Any) -> None:
+    """Rename the tensors that have no name, or that of an earlier one."""
+    taken: set[bytes] = set()
+    for tensor in (tensor for graph in tree.subgraphs for tensor in graph.tensors):
+        if not tensor.name or tensor.name in taken:
+            tensor.name = b"%s_calispan_%d" % (tensor.name or b"tensor", len(taken))
+        taken.add(tensor.name)
+
+
 def ints(vector: Any) -> list[int]:
     return [] if vector is None else [int(value) for value in vector]
 

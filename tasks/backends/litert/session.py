@@ -1,6 +1,6 @@
 """A LiteRT interpreter over the running copy of a model."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -14,21 +14,16 @@ from calispan.tasks.backends.litert.greeting import without_greeting
 from calispan.tasks.backends.litert.probes import expose, insert_reductions
 from calispan.tasks.backends.litert.running_copy import make_runnable
 from calispan.tasks.backends.litert.special_values import repair_special_values
-from calispan.tasks.core.model import Model
+from calispan.tasks.backends.protocol import Probes
+from calispan.tasks.core.model import Loaded
 
 # State that `reset_all_variables` does not reach. Only a new interpreter forgets it.
 _HIDDEN_STATE = {Op.ASSIGN_VARIABLE, Op.RANDOM_UNIFORM, Op.RANDOM_STANDARD_NORMAL, Op.MULTINOMIAL}
 
 
 class LiteRtSession:
-    def __init__(
-        self,
-        model: Model,
-        content: bytes,
-        exposed: Collection[int],
-        reduce: bool,
-    ) -> None:
-        tree = flatbuffer.parse(content, model.label)
+    def __init__(self, loaded: Loaded, probes: Probes) -> None:
+        tree = flatbuffer.parse(loaded.content, loaded.model.label)
         graph = tree.subgraphs[0]
         self._inputs, self._outputs = list(graph.inputs), list(graph.outputs)
         self._declared_shapes = [tuple(graph.tensors[index].shape) for index in graph.inputs]
@@ -36,10 +31,10 @@ class LiteRtSession:
         self._has_hidden_state = any(c.builtinCode in _HIDDEN_STATE for c in tree.operatorCodes)
         columns = [index for _, index in observed_tensors(tree)]
         make_runnable(tree)
-        if exposed:
+        if probes.exposed:
             repair_special_values(tree)
-        self._exposed = expose(tree, {column: columns[column] for column in exposed})
-        self._reductions = insert_reductions(tree, columns) if reduce else -1
+        self._exposed = expose(tree, {column: columns[column] for column in sorted(probes.exposed)})
+        self._reductions = insert_reductions(tree, columns) if probes.reduce else -1
         self._running_copy = flatbuffer.serialise(tree)
         self._start()
 

@@ -1,1 +1,1 @@
-"""Run .onnx models on ONNX Runtime."""
+""".onnx models, which run on ONNX Runtime."""

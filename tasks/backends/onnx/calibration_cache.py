@@ -5,15 +5,14 @@ from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
+from onnxruntime.quantization import calibrate, registry
 
-from calispan.tasks.backends import read_content
-from calispan.tasks.core.errors import require
-from calispan.tasks.core.model import Model
-from calispan.tasks.core.ranges import Ranges
+from calispan.tasks.core.errors import warn
+from calispan.tasks.core.graph import Graph
+from calispan.tasks.core.ranges import Ranges, check_usable, unusable
 
 
 def encode(ranges: Ranges) -> bytes:
-    calibrate = require("onnxruntime.quantization.calibrate", "onnx")
     data = {}
     for column in np.flatnonzero(ranges.usable):
         tensor = ranges.tensors[column]
@@ -29,12 +28,14 @@ def encode(ranges: Ranges) -> bytes:
         return Path(folder, "cache").read_bytes()
 
 
-def needed(ranges: Ranges, model: Model) -> NDArray[np.bool_]:
-    """Which tensors touch an operator that ONNX Runtime quantizes by default."""
-    from calispan.tasks.backends.onnx.describe import parse
-
-    registry = require("onnxruntime.quantization.registry", "onnx")
-    quantized = {*registry.QLinearOpsRegistry, *registry.QDQRegistry}
-    nodes = parse(read_content(model), model.label).graph.node
-    names = {name for n in nodes if n.op_type in quantized for name in (*n.input, *n.output)}
-    return np.array([tensor.name in names for tensor in ranges.tensors])
+def check_enough(ranges: Ranges, graph: Graph | None) -> None:
+    """Only tensors that touch an operator which ONNX Runtime quantizes must have a range."""
+    needed: NDArray[np.bool_] | bool = True
+    if graph:
+        quantized = {*registry.QLinearOpsRegistry, *registry.QDQRegistry}
+        names = {
+            x for op in graph.operators if op.op_type in quantized for x in op.inputs + op.outputs
+        }
+        needed = np.array([tensor.name in names for tensor in ranges.tensors])
+    check_usable(ranges, needed, "ONNX Runtime's quantizer")
+    warn(f"No range is written for {unusable(ranges)}.")

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
-from onnx import TensorProto, helper, numpy_helper
+from onnx import TensorProto, helper
 
 from calispan.tasks.backends.onnx.engine import start_session
 from calispan.tasks.core.errors import CalispanError, file_errors, listing
-from calispan.tasks.core.model import Model, Node, Wiring
+from calispan.tasks.core.model import Model
 from calispan.tasks.core.tensors import InputSpec, Tensor, TensorKey, input_tensor
 
 _FLOATS: dict[int, str] = {
@@ -74,20 +74,6 @@ def describe(path: Path, content: bytes) -> Model:
         refusal=_refusal(graph, inputs, bool(tensors)),
         caveat=f"the tensors inside {listing(callers, 20)} are not recorded." if callers else "",
     )
-
-
-def wiring(content: bytes, label: str) -> Wiring:
-    graph = parse(content, label).graph
-    constants = {tensor.name: tensor for tensor in graph.initializer}
-    for node in graph.node:
-        if node.op_type in ("Constant", "ConstantOfShape") and node.attribute:
-            constants[node.output[0]] = node.attribute[0].t
-    scalars = {
-        name: numpy_helper.to_array(tensor).item()
-        for name, tensor in constants.items()
-        if tensor.data_type in _FLOATS and math.prod(tensor.dims) == 1 and not tensor.external_data
-    }
-    return Wiring([Node(n.op_type, list(n.input), list(n.output)) for n in graph.node], scalars)
 
 
 def _input_spec(value: Any) -> InputSpec:

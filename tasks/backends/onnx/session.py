@@ -5,7 +5,7 @@ computed as the model states it, while convolutions still get their fast layout.
 """
 
 import threading
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -15,7 +15,8 @@ from onnx import TensorProto, helper
 
 from calispan.tasks.backends.onnx.describe import parse
 from calispan.tasks.backends.onnx.engine import runtime_errors, start_session
-from calispan.tasks.core.model import Model
+from calispan.tasks.backends.protocol import Probes
+from calispan.tasks.core.model import Loaded, Model
 
 _REDUCTIONS = ("ReduceMin", "ReduceMax", "ReduceSum")
 # These only move values about, so their output has the extremes of their input.
@@ -26,14 +27,12 @@ _PREFIX = "calispan/"
 class _RunningCopy:
     """The loaded model. ONNX Runtime lets threads run it at once, so they share its weights."""
 
-    def __init__(
-        self, model: Model, content: bytes, exposed: Collection[int], reduce: bool
-    ) -> None:
-        proto = parse(content, model.label)
+    def __init__(self, loaded: Loaded, probes: Probes) -> None:
+        model, reduce = loaded.model, probes.reduce
+        proto = parse(loaded.content, model.label)
         names = [tensor.name for tensor in model.tensors]
-        if reduce:
-            names = _insert_reductions(proto, model)
-        self.exposed = {column: names[column] for column in exposed}
+        flat = _insert_reductions(proto, model) if reduce else names
+        self.exposed = {c: (names if probes.shaped else flat)[c] for c in probes.exposed}
         listed = {value.name for value in proto.graph.output}
         extra = sorted({*self.exposed.values(), *([_PREFIX] if reduce else [])} - listed)
         proto.graph.output.extend(map(helper.make_empty_tensor_value_info, extra))
@@ -46,12 +45,10 @@ _loading = threading.Lock()
 
 
 class OnnxSession:
-    def __init__(
-        self, model: Model, content: bytes, exposed: Collection[int], reduce: bool
-    ) -> None:
-        key = (model, frozenset(exposed), reduce)
+    def __init__(self, loaded: Loaded, probes: Probes) -> None:
+        model, key = loaded.model, (loaded.model, probes)
         with _loading:
-            copy = _in_use[key] = _in_use.get(key) or _RunningCopy(model, content, exposed, reduce)
+            copy = _in_use[key] = _in_use.get(key) or _RunningCopy(loaded, probes)
         self._model, self._copy = model, copy
         self._halves = [i for i, tensor in enumerate(model.tensors) if tensor.dtype == "float16"]
         self._results: dict[str, Any] = {}

@@ -1,4 +1,4 @@
-"""What every runtime must do."""
+"""What every backend must do."""
 
 from pathlib import Path
 
@@ -6,7 +6,11 @@ import numpy as np
 import pytest
 
 import calispan
+from calispan.tasks.backends import backend_for, derived, open_session, read_graph, with_content
+from calispan.tasks.backends.protocol import Probes
 from calispan.tasks.chunk import probe as observer
+from calispan.tasks.core.graph import Kind
+from calispan.tasks.core.precision import Precision
 from tests import models
 from tests.helpers import FLT_MAX, entries, f32, random_samples, warned, write_dataset
 from tests.references import one_minmax, parse_ommd
@@ -94,3 +98,57 @@ def test_any_scheduler_gives_the_same_bytes(chain):
     calispan.record(samples, model, "a.bin", scheduler="sync", chunk_size=37)
     calispan.record(samples, model, "b.bin", scheduler="processes", chunk_size=5, workers=2)
     assert Path("a.bin").read_bytes() == Path("b.bin").read_bytes()
+
+
+def test_the_graph_shows_the_operators_and_names_every_recorded_tensor(chain):
+    model = calispan.load_model(chain(["NEG", "EXP"], (None, 4)))
+    graph = read_graph(with_content(model))
+    assert (graph.inputs, graph.outputs) == (("t0",), ("t2",))
+    assert [(op.inputs, op.outputs) for op in graph.operators] == [
+        (("t0",), ("t1",)),
+        (("t1",), ("t2",)),
+    ]
+    assert list(map(graph.name_of, model.tensors)) == ["t0", "t1", "t2"]
+    assert graph.type_of("t1") == ("float32", (None, 4))
+
+
+@pytest.fixture(params=[".tflite", ".onnx"])
+def network(request):
+    build = models.onnx_cnn if request.param == ".onnx" else models.small_cnn
+    return with_content(calispan.load_model(build(Path(f"m{request.param}"))))
+
+
+def test_the_graph_finds_layers_and_their_weights(network):
+    graph = read_graph(network)
+    layers = [(op, layer) for op in graph.operators if (layer := graph.layer(op))]
+    assert (layers[0][0].kind, layers[-1][0].kind) == (Kind.CONVOLUTION, Kind.PRODUCT)
+    for operator, layer in layers:
+        channels = graph.type_of(operator.outputs[0]).shape[layer.output_axis]
+        assert channels in graph.constants[operator.inputs[layer.weights]].shape
+
+
+def test_a_model_is_prepared_quantized_and_run_without_its_file(network):
+    samples = random_samples(9, network.model.inputs[0].shape)
+    ranges = calispan.estimate_ranges(calispan.record(samples, network.model))
+    network.model.path.unlink()
+    backend = backend_for(network.model.format)
+    prepared = derived(network.model, backend.prepare(network, "int8"))
+    precision = Precision("int8", backend.weight_bits("int8")[0])
+    quantized = derived(network.model, backend.quantize(prepared, ranges, precision))
+    assert "already quantized" in quantized.model.refusal
+    outputs = []
+    for loaded in (network, prepared, backend.float_view(quantized, [0], ()).loaded):
+        session = open_session(loaded, Probes())
+        session.run([samples[0]])
+        outputs += session.outputs()
+    np.testing.assert_array_equal(outputs[1], outputs[0])
+    np.testing.assert_allclose(outputs[2], outputs[0], atol=0.05 * abs(outputs[0]).max())
+
+
+@pytest.mark.parametrize("reduce", [False, True])
+def test_exposed_tensors_have_their_own_shapes(network, reduce):
+    graph, tensors = read_graph(network), network.model.tensors
+    session = open_session(network, Probes(frozenset(range(len(tensors))), reduce))
+    session.run(random_samples(1, network.model.inputs[0].shape))
+    shapes = [session.tensor(column).shape for column in range(len(tensors))]
+    assert shapes == [graph.type_of(tensor.name).shape for tensor in tensors]

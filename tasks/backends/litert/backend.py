@@ -1,0 +1,49 @@
+"""The Backend for .tflite and .circle. Whatever recording does not need is imported late."""
+
+from calispan.tasks.backends.litert import calibration_results
+from calispan.tasks.backends.litert.dequantized import float_view as float_view
+from calispan.tasks.backends.litert.describe import describe as describe
+from calispan.tasks.backends.litert.graph import read_graph as read_graph
+from calispan.tasks.backends.litert.preparing import prepare as prepare
+from calispan.tasks.backends.protocol import Probes, Session
+from calispan.tasks.core.errors import CalispanError, require
+from calispan.tasks.core.model import Loaded, Model
+from calispan.tasks.core.precision import Precision
+from calispan.tasks.core.ranges import Ranges, check_usable
+
+
+def open_session(loaded: Loaded, probes: Probes) -> Session:
+    from calispan.tasks.backends.litert.session import LiteRtSession
+
+    return LiteRtSession(loaded, probes)
+
+
+def export_ranges(ranges: Ranges, loaded: Loaded | None, to: str, profile_data: bool) -> bytes:
+    if to == "model" and loaded:
+        from calispan.tasks.backends.litert.embedded import embed, with_profile_tables
+
+        check_usable(ranges, True, "ONE's quantizer")
+        content = embed(ranges, loaded.content, loaded.model.label)
+        return with_profile_tables(content, loaded.model.label) if profile_data else content
+    check_usable(ranges, True, to)
+    return calibration_results.encode(ranges)
+
+
+def check_quantizable(model: Model) -> None:
+    if model.format == "circle":
+        raise CalispanError(
+            f"{model.label}: a .circle model is quantized by ONE. Run `calispan record`, then "
+            "`calispan ranges --to model`, and give the result to ONE's circle-quantizer."
+        )
+    require("ai_edge_quantizer", "quantize")
+
+
+def weight_bits(dtype: str) -> tuple[int, ...]:
+    return (8,)
+
+
+def quantize(prepared: Loaded, ranges: Ranges, precision: Precision) -> bytes:
+    require("ai_edge_quantizer", "quantize")
+    from calispan.tasks.backends.litert import quantizer
+
+    return quantizer.quantize(prepared, ranges, precision)

@@ -1,0 +1,76 @@
+"""The Backend for .onnx.
+
+Recording needs neither onnx-ir nor the quantizer, and importing them would add about a fifth to
+its start-up. So `describe` and `session` read the protobuf itself, and the rest is imported late.
+"""
+
+from collections.abc import Collection
+
+import onnx
+
+from calispan.tasks.backends.onnx.describe import describe as describe
+from calispan.tasks.backends.onnx.session import OnnxSession
+from calispan.tasks.backends.protocol import FloatView, Probes, Session
+from calispan.tasks.core.errors import CalispanError, require
+from calispan.tasks.core.graph import Graph
+from calispan.tasks.core.model import Loaded, Model
+from calispan.tasks.core.precision import Precision
+from calispan.tasks.core.ranges import Ranges
+
+
+def read_graph(loaded: Loaded) -> Graph:
+    require("onnx_ir", "onnx")
+    from calispan.tasks.backends.onnx import graph
+
+    return graph.read_graph(loaded)
+
+
+def open_session(loaded: Loaded, probes: Probes) -> Session:
+    return OnnxSession(loaded, probes)
+
+
+def float_view(loaded: Loaded, float_inputs: Collection[int], names: Collection[str]) -> FloatView:
+    """In QDQ form, a tensor's quantized values are the output of the pair that follows it."""
+    operators = read_graph(loaded).operators if names else ()
+    quantized, dequantized = (
+        {op.inputs[0]: op.outputs[0] for op in operators if op.op_type == op_type}
+        for op_type in ("QuantizeLinear", "DequantizeLinear")
+    )
+    columns = {tensor.name: column for column, tensor in enumerate(loaded.model.tensors)}
+    places = {name: dequantized.get(quantized.get(name, ""), name) for name in names}
+    return FloatView(loaded, {name: columns[at] for name, at in places.items() if at in columns})
+
+
+def export_ranges(ranges: Ranges, loaded: Loaded | None, to: str, profile_data: bool) -> bytes:
+    from calispan.tasks.backends.onnx import calibration_cache
+
+    if not ranges.usable.all():
+        calibration_cache.check_enough(ranges, read_graph(loaded) if loaded else None)
+    return calibration_cache.encode(ranges)
+
+
+def check_quantizable(model: Model) -> None:
+    require("onnx_ir", "onnx")
+    size = sum(path.stat().st_size for path in (model.path, *model.weight_files))
+    if size >= onnx.checker.MAXIMUM_PROTOBUF:
+        raise CalispanError(
+            f"{model.label}: larger than the 2 GB that quantize takes. "
+            "Hand its ranges over with `calispan ranges --to onnxruntime`."
+        )
+
+
+def weight_bits(dtype: str) -> tuple[int, ...]:
+    """Without VNNI, an x86 kernel adds two products in 16 bits, which 8-bit weights overflow."""
+    return (7, 8) if dtype == "int8" else (8, 7)
+
+
+def prepare(loaded: Loaded, dtype: str) -> bytes:
+    from calispan.tasks.backends.onnx import preparing
+
+    return preparing.prepare(loaded, dtype)
+
+
+def quantize(prepared: Loaded, ranges: Ranges, precision: Precision) -> bytes:
+    from calispan.tasks.backends.onnx import quantizer
+
+    return quantizer.quantize(prepared, ranges, precision)

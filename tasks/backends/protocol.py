@@ -1,0 +1,77 @@
+"""What a model format must offer."""
+
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from calispan.tasks.core.graph import Graph
+from calispan.tasks.core.model import Loaded, Model
+from calispan.tasks.core.precision import Precision
+from calispan.tasks.core.ranges import Ranges
+
+
+class Probes(NamedTuple):
+    """What a session shows of a run. A column is an index into `Model.tensors`."""
+
+    exposed: frozenset[int] = frozenset()
+    """The columns whose values can be read."""
+    reduce: bool = False
+    """Whether every column is also reduced, inside the graph."""
+    shaped: bool = True
+    """If not, exposed values may come in any order, which can be faster."""
+
+
+class Session(Protocol):
+    """One thread's runnable copy of a model."""
+
+    def run(self, inputs: Sequence[NDArray[Any]]) -> None:
+        """Run one sample. Raises RuntimeError with the runtime's own words if that fails."""
+
+    def reductions(self) -> NDArray[np.float32]:
+        """Each column's minimum, maximum and sum in the last run, as three rows."""
+
+    def tensor(self, column: int) -> NDArray[Any]:
+        """An exposed column's values. Drop the array before the next run."""
+
+    def outputs(self) -> list[NDArray[Any]]:
+        """The model's own outputs."""
+
+
+class FloatView(NamedTuple):
+    """A quantized model, adapted to run as a float one."""
+
+    loaded: Loaded
+    columns: dict[str, int]
+    """Where it has the dequantized values of a tensor of this name."""
+
+
+class Backend(Protocol):
+    def describe(self, path: Path, content: bytes) -> Model: ...
+
+    def read_graph(self, loaded: Loaded) -> Graph: ...
+
+    def open_session(self, loaded: Loaded, probes: Probes) -> Session:
+        """Raises RuntimeError or ValueError if the runtime cannot load the model."""
+
+    def float_view(
+        self, loaded: Loaded, float_inputs: Collection[int], names: Collection[str]
+    ) -> FloatView:
+        """Have these inputs take floats, and the outputs and the named tensors give them."""
+
+    def export_ranges(
+        self, ranges: Ranges, loaded: Loaded | None, to: str, profile_data: bool
+    ) -> bytes:
+        """The file that one of the format's targets loads."""
+
+    def check_quantizable(self, model: Model) -> None: ...
+
+    def weight_bits(self, dtype: str) -> tuple[int, ...]:
+        """The widths that weights can have beside such activations, with the default first."""
+
+    def prepare(self, loaded: Loaded, dtype: str) -> bytes:
+        """The same float model, in a form that the quantizer gets right."""
+
+    def quantize(self, prepared: Loaded, ranges: Ranges, precision: Precision) -> bytes: ...

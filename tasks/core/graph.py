@@ -1,0 +1,129 @@
+"""Graph: a model's main graph, as rules that hold in any format need to see it.
+
+It is only a view. Changes go through the model's backend, so nothing unknown is lost.
+"""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import Enum, auto
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
+
+from calispan.tasks.core.tensors import Tensor
+
+Shape = tuple[int | None, ...]
+
+
+class Kind(Enum):
+    """What an operator does, whatever its format calls it."""
+
+    CONVOLUTION = auto()
+    PRODUCT = auto()
+    """A matrix product."""
+    LOOKUP = auto()
+    NORM = auto()
+    ADD = auto()
+    MULTIPLY = auto()
+    SELECT = auto()
+    """Takes each value from one of its inputs, or zero."""
+    FILL = auto()
+    SOFTMAX = auto()
+    SIGMOID = auto()
+    CAST = auto()
+    RESHAPE = auto()
+    TRANSPOSE = auto()
+    SLICE = auto()
+    EXPAND = auto()
+    CONCAT = auto()
+    OTHER = auto()
+
+
+MOVING = frozenset({Kind.CAST, Kind.RESHAPE, Kind.TRANSPOSE, Kind.SLICE, Kind.EXPAND, Kind.CONCAT})
+"""The kinds that pass values on without computing new ones."""
+
+
+class TensorType(NamedTuple):
+    dtype: str = ""
+    """As NumPy names it, or "" if unknown."""
+    shape: Shape | None = None
+    """None if the rank is unknown."""
+
+    @property
+    def is_float(self) -> bool:
+        return self.dtype.startswith("float")
+
+
+class Layer(NamedTuple):
+    """How an operator applies weights. Negative axes count from the end."""
+
+    data: int
+    """Which input the weights are applied to."""
+    weights: int
+    """Which input they are."""
+    input_axis: int = -1
+    output_axis: int = -1
+
+
+@dataclass(frozen=True, eq=False)
+class Operator:
+    op_type: str
+    kind: Kind
+    inputs: tuple[str, ...]
+    """By name, with "" for an optional one that is left out."""
+    outputs: tuple[str, ...]
+    layouts: tuple[Layer, ...] = ()
+    """The ways in which it can apply weights. `Graph.layer` says which, if any, it uses."""
+    permutation: tuple[int, ...] | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """Operators are in the file's order, and every tensor has a name of its own."""
+
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    operators: tuple[Operator, ...]
+    types: Mapping[str, TensorType]
+    constants: Mapping[str, NDArray[Any]]
+
+    def name_of(self, tensor: Tensor) -> str:
+        key = tensor.key
+        if key.kind == "input":
+            return self.inputs[key.position]
+        return self.operators[key.position].outputs[key.output]
+
+    def type_of(self, name: str) -> TensorType:
+        return self.types.get(name, TensorType())
+
+    @cached_property
+    def makers(self) -> dict[str, Operator]:
+        return {name: op for op in self.operators for name in op.outputs if name}
+
+    @cached_property
+    def readers(self) -> dict[str, list[Operator]]:
+        readers = defaultdict(list)
+        for operator in self.operators:
+            for name in dict.fromkeys(filter(None, operator.inputs)):
+                readers[name].append(operator)
+        return readers
+
+    @cached_property
+    def fixed(self) -> set[str]:
+        """The constants, and whatever is computed from them alone."""
+        fixed = set(self.constants)
+        for operator in self.operators:
+            given = set(filter(None, operator.inputs))
+            if given and given <= fixed:
+                fixed.update(filter(None, operator.outputs))
+        return fixed
+
+    def layer(self, operator: Operator) -> Layer | None:
+        """How this operator applies weights, if it has any."""
+        fixed = [name in self.fixed for name in operator.inputs]
+        for layout in operator.layouts:
+            if len(fixed) > max(layout[:2]) and fixed[layout.weights] and not fixed[layout.data]:
+                return layout
+        return None
