@@ -1,7 +1,7 @@
 """Estimate one range per tensor from recorded runs, with no inference."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Unpack
 
 from calispan.pipeline.publishing.results import RunsLike, load_runs
 from calispan.tasks.backends import ModelLike
@@ -9,8 +9,8 @@ from calispan.tasks.core.errors import CalispanError
 from calispan.tasks.core.ranges import Ranges, correct
 from calispan.tasks.core.runs import Runs, listed_rows, take_rows
 from calispan.tasks.core.selection import Indices, parse_indices
-from calispan.tasks.methods import HISTOGRAM_METHODS
-from calispan.tasks.methods.estimate import estimate, method_options
+from calispan.tasks.methods import HISTOGRAM_METHODS, MethodOptions, choose_method
+from calispan.tasks.methods.estimate import estimate
 
 
 def estimate_ranges(
@@ -20,14 +20,21 @@ def estimate_ranges(
     method: str = "minmax",
     exclude: Indices = (),
     corrections: Mapping[str, tuple[float, float]] | None = None,
-    **options: Any,
+    **options: Unpack[MethodOptions],
 ) -> Ranges:
-    """One range per tensor by `method`. `corrections` replace some, by tensor name or key.
+    """Estimate one range per tensor, with no inference.
 
-    "percentile" is ONE's: it is taken over the per-run extremes, not over all values.
-    `exclude` leaves out the runs of these samples.
+    Args:
+        runs: A recording, or its file.
+        model: The recorded model, which names the tensors of ONE's formats.
+        method: "minmax", "percentile", "moving-average", "mse", "entropy" or "value-percentile".
+            "percentile" is ONE's: it is taken over the per-run extremes, not over all values.
+        exclude: Samples whose runs are left out, such as [3, 17] or "40-45".
+        corrections: The (min, max) to give some tensors instead, by name or key.
+        options: The method's own: min_percentile and max_percentile for the two percentiles,
+            moving_avg_batch and moving_avg_const, or dtype and symmetric for mse and entropy.
     """
-    method_options(method, options)
+    chosen = choose_method(method, options)
     loaded = load_runs(runs, model)
     exclude = list(exclude) if isinstance(exclude, Iterator) else exclude  # It is read twice.
     if parse_indices(exclude):
@@ -37,7 +44,7 @@ def estimate_ranges(
                 "Record again with `calispan record --exclude`."
             )
         loaded = _without(loaded, exclude)
-    return correct(estimate(loaded, method, **options), corrections or {})
+    return correct(estimate(loaded, chosen), corrections or {})
 
 
 def _without(runs: Runs, exclude: Indices) -> Runs:

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 from dask.task_spec import Task
@@ -37,9 +37,13 @@ from calispan.tasks.core.selection import find_tensor
 from calispan.tasks.core.text_table import Row, html_table, text_table
 from calispan.tasks.datasets import DataLike, open_dataset
 from calispan.tasks.datasets.dataset import Dataset
-from calispan.tasks.methods import HISTOGRAM_METHODS, METHODS
-from calispan.tasks.methods.candidates import left_in_float, make_candidates, unfit_tensors
-from calispan.tasks.methods.estimate import method_options
+from calispan.tasks.methods import HISTOGRAM_METHODS, METHODS, ClippingOptions, owners_of
+from calispan.tasks.methods.candidates import (
+    left_in_float,
+    make_candidates,
+    method_for,
+    unfit_tensors,
+)
 
 _HELD_OUT_SHARE, _FEWEST_HELD_OUT, _MOST_SCORED = 4, 8, 256
 _SAFE_METHOD = "minmax"
@@ -87,7 +91,7 @@ def quantize(
     overwrite: bool = False,
     workers: int | None = None,
     progress: bool = False,
-    **options: Any,
+    **options: Unpack[ClippingOptions],
 ) -> Quantization:
     """Calibrate, and have the model's own quantizer make its activations `dtype`.
 
@@ -95,10 +99,10 @@ def quantize(
     """
     one_of("method", method, ("auto", *METHODS))
     one_of("dtype", dtype, ("int8", "int16"))
-    options = {name: value for name, value in options.items() if value is not None}
-    if method == "auto" and (tuned := set(options) & set().union(*METHODS.values())):
+    tuned = [name for name, value in options.items() if value is not None and owners_of(name)]
+    if method == "auto" and tuned:
         raise CalispanError(f"auto tries each method as it is. Choose one to set {min(tuned)}.")
-    method_options(_SAFE_METHOD if method == "auto" else method, options)
+    named = method_for(_SAFE_METHOD if method == "auto" else method, dtype, options)
     model = load_model(model)
     backend_for(model.format).check_quantizable(model)
     widths = backend_for(model.format).weight_bits(dtype)
@@ -129,7 +133,9 @@ def quantize(
             progress=progress,
         )
         graph = read_graph(with_content(prepared))
-        candidates = make_candidates(runs, graph, method, dtype, options, corrections)
+        candidates = make_candidates(
+            runs, graph, None if method == "auto" else named, dtype, corrections
+        )
         in_float = left_in_float(graph, unfit_tensors(runs, corrections))
         if in_float:
             log.info(

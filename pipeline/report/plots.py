@@ -163,7 +163,7 @@ def histogram(runs: Runs, column: int) -> Plot:
         _plain_numbers(axes.yaxis)
     methods = [name for name in METHODS if one.histograms or name not in HISTOGRAM_METHODS]
     for i, (method, colour) in enumerate(zip(methods, _METHOD_COLOURS, strict=False)):
-        ranges = estimate(one, method)
+        ranges = estimate(one, METHODS[method]())
         if ranges.usable[0]:
             # Each method has its own height, since their clip points often coincide.
             points, height = [ranges.minima[0], ranges.maxima[0]], 0.95 - 0.07 * i

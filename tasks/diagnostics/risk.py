@@ -9,6 +9,7 @@ from calispan.tasks.core.ranges import Ranges
 from calispan.tasks.core.runs import Runs
 from calispan.tasks.core.text_table import Row, number
 from calispan.tasks.diagnostics.spans import Floats, Spans, bits, column_blocks, spans_of
+from calispan.tasks.methods import MinMax, ValuePercentile
 from calispan.tasks.methods.estimate import estimate
 
 COMMON_SHARE = 0.99
@@ -74,11 +75,11 @@ def assess_risk(runs: Runs) -> Risk:
     _, common, full = widths.width
     value_bits = np.full(count, np.nan)
     if runs.histograms:
-        core = estimate(runs, "value-percentile")
+        core = estimate(runs, ValuePercentile())
         value_bits = bits(
             full, Spans(np.maximum(-core.minima, 0), np.maximum(core.maxima, 0)).width
         )
-    whole = estimate(runs, "minmax")
+    whole = estimate(runs, MinMax())
     single = whole.minima == whole.maxima
     computed = np.array([not tensor.op_type.startswith("Constant") for tensor in runs.tensors])
     cases = {

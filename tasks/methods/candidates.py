@@ -2,14 +2,21 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from calispan.tasks.core.graph import MOVING, Graph, Kind
 from calispan.tasks.core.ranges import Ranges, correct
 from calispan.tasks.core.runs import Runs
-from calispan.tasks.methods import METHODS
+from calispan.tasks.methods import (
+    METHODS,
+    ClippingOptions,
+    Method,
+    MethodOptions,
+    MinMax,
+    choose_method,
+    owners_of,
+)
 from calispan.tasks.methods.estimate import estimate
 
 Corrections = Mapping[str, tuple[float, float]]
@@ -44,27 +51,29 @@ def _is_mask_value(graph: Graph, name: str) -> bool:
 
 def unfit_tensors(runs: Runs, corrections: Corrections) -> set[str]:
     """Those that held a mask or an infinity, or nothing, and were not corrected."""
-    whole = correct(estimate(runs, "minmax"), corrections)
+    whole = correct(estimate(runs, MinMax()), corrections)
     unfit = ~whole.usable | (np.array(whole.flags) == "absurdly wide")
     unfit |= (runs.arrays["masked"] > 0).any(axis=0)
     return {whole.tensors[column].name for column in set(np.flatnonzero(unfit)) - whole.corrected}
 
 
-def make_candidates(
-    runs: Runs,
-    graph: Graph,
-    method: str,
-    dtype: str,
-    options: Mapping[str, Any],
-    corrections: Corrections,
-) -> list[Ranges]:
-    def by(name: str) -> Ranges:
-        target = {"dtype": dtype} if "dtype" in METHODS[name] else {}
-        return correct(estimate(runs, name, **target, **options), corrections)
+def method_for(name: str, dtype: str, options: ClippingOptions) -> Method:
+    """That method, aimed at activations of `dtype`."""
+    aimed: MethodOptions = {**options, "dtype": dtype if name in owners_of("dtype") else None}
+    return choose_method(name, aimed)
 
-    if method != "auto":
+
+def make_candidates(
+    runs: Runs, graph: Graph, method: Method | None, dtype: str, corrections: Corrections
+) -> list[Ranges]:
+    """Without a method, every one is tried."""
+
+    def by(method: Method) -> Ranges:
+        return correct(estimate(runs, method), corrections)
+
+    if method:
         return [by(method)]
-    whole, *clipped = map(by, METHODS)
+    whole, *clipped = (by(method_for(name, dtype, {})) for name in METHODS)
     ends = _end_tensors(graph)
     distinct: dict[bytes, Ranges] = {}
     for ranges in (whole, *clipped, *(_mixed(ranges, whole, ends) for ranges in clipped)):
