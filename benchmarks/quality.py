@@ -17,7 +17,9 @@ from tabulate import tabulate
 
 import calispan
 from benchmarks import pretrained
-from calispan.pipeline.jobs.compare import score_models
+from calispan.pipeline.execution.executor import execute
+from calispan.pipeline.execution.local import Local
+from calispan.pipeline.jobs.compare import scoring_job
 from calispan.pipeline.jobs.quantize import prepare
 from calispan.tasks.backends import read_graph, with_content
 from calispan.tasks.backends.litert import flatbuffer
@@ -50,8 +52,14 @@ def with_signature(path):
     return flatbuffer.serialise(tree)
 
 
+def saved(loaded, path):
+    path.write_bytes(loaded.content)
+    return path
+
+
 def own_calibration(data, model, dtype, path):
-    model = prepare(calispan.load_model(model), dtype, path.parent)
+    prepared = prepare(calispan.load_model(model), dtype)
+    model = calispan.load_model(saved(prepared, path.with_stem("prepared")))
     names = [spec.name for spec in model.inputs]
     feeds = [dict(zip(names, s.tensors, strict=True)) for s in calispan.open_dataset(data).load()]
     if model.format == "onnx":
@@ -73,7 +81,9 @@ def measure(model, given, scored, dtype, folder):
     for method in (*METHODS, "auto"):
         result = calispan.quantize(given, model, paths[method], method=method, dtype=dtype)
     reference, models = calispan.load_model(model), list(map(calispan.load_model, paths.values()))
-    scores = score_models(calispan.open_dataset(scored, reference), reference, models, None, False)
+    where = Local("threads", 2)
+    job = scoring_job(calispan.open_dataset(scored, reference), reference, models, where)
+    scores = execute(job, where)
     row = {name: found.sqnr_db for name, found in zip(paths, scores, strict=True)}
     return row | {
         "auto chose": result.method,

@@ -1,6 +1,9 @@
 """Inputs for the tests."""
 
 import os
+import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import h5py
@@ -10,8 +13,8 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 import calispan
-from calispan.tasks.core.runs import blank_runs
 from calispan.tasks.core.tensors import Tensor, TensorKey
+from calispan.tasks.statistics.extremes import blank_runs
 
 ROOT = Path(__file__).parent.parent
 FLT_MAX = float(np.finfo(np.float32).max)
@@ -93,3 +96,12 @@ def missing(reason):
     if os.environ.get("CI"):
         pytest.fail(reason)
     pytest.skip(reason)
+
+
+def die(where, count, arguments, how="SIGKILL"):
+    """Run the command on one worker, and signal it just before that call of that function."""
+    script = Path(__file__).with_name("dying_job.py")
+    line = [sys.executable, script, where, str(count), how, *arguments, "--workers", "1"]
+    done = subprocess.run(line, capture_output=True, text=True)
+    assert done.returncode == (-signal.SIGKILL if how == "SIGKILL" else 130), done.stderr
+    return done

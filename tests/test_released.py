@@ -9,6 +9,7 @@ from functools import reduce
 from pathlib import Path
 
 import pytest
+import xarray
 
 import calispan
 from calispan.pipeline.cli import cli as program
@@ -68,3 +69,15 @@ def test_an_unfinished_job_on_images_resumes(cli):
     assert "Resuming: 4 of 6" in cli(*command, 64, "-o", "runs.zarr").err
     cli(*command, 64, "-o", "whole.zarr")
     assert snapshot("runs.zarr") == snapshot("whole.zarr")
+
+
+@pytest.mark.parametrize(("name", "histograms"), [("runs-v1", False), ("runs-v1-histograms", True)])
+def test_a_new_store_has_the_released_arrays_and_attributes(name, histograms, calib):
+    calispan.record(calib, None, "new.zarr", histograms=histograms)
+    old, new = (
+        xarray.open_zarr(x, consolidated=False) for x in (RELEASED / f"{name}.zarr", "new.zarr")
+    )
+    assert (set(new.coords), set(new.attrs)) == (set(old.coords), set(old.attrs))
+    assert {k: (v.dims, v.dtype) for k, v in new.variables.items()} == {
+        k: (v.dims, v.dtype) for k, v in old.variables.items()
+    }

@@ -18,6 +18,7 @@ from calispan.tasks.core.errors import plural
 @click.option("--axis", default=0, show_default=True, metavar="A", help="Where samples go.")
 @options.chunk_option
 @options.output_option("A .zarr store, whose root is the array.")
+@options.parallel_options
 @options.overwrite_option
 def pack(
     dataset: calispan.Dataset, model: calispan.Model | None, output: str, **others: Any
@@ -43,12 +44,13 @@ def dump(dataset: calispan.Dataset, model: calispan.Model, output: str, **others
 @click.command("dataset")
 @options.reads_data()
 @options.output_option("An .h5 file, in ONE's calibration layout.")
+@options.parallel_options
 @options.overwrite_option
 def convert(
-    dataset: calispan.Dataset, model: calispan.Model | None, output: str, overwrite: bool
+    dataset: calispan.Dataset, model: calispan.Model | None, output: str, **others: Any
 ) -> None:
     """Write any data as ONE's calibration HDF5."""
-    calispan.write_dataset(dataset, model, output, overwrite=overwrite, progress=True)
+    calispan.write_dataset(dataset, model, output, progress=True, **others)
     print_line(f"Wrote {plural(len(dataset), 'sample')} to {output}.")
 
 

@@ -35,7 +35,8 @@ from calispan.tasks.methods import METHODS
     help="8 can overflow on x86 without VNNI.  [default: 7 for ONNX with int8, else 8]",
 )
 @options.method_options
-@options.workers_option
+@options.runs_option("Keep the recordings there, to resume from and to try again with.")
+@options.parallel_options
 @options.overwrite_option
 def quantize(dataset: calispan.Dataset, model: calispan.Model, output: str, **others: Any) -> None:
     """Calibrate, quantize and measure the error."""
@@ -53,7 +54,8 @@ def quantize(dataset: calispan.Dataset, model: calispan.Model, output: str, **ot
 @options.reads_data(model_required=True)
 @click.option("--quantized", required=True, metavar="FILE", help="The model to score.")
 @options.top_option
-@options.workers_option
+@options.runs_option("Keep the measurements there, to resume from.")
+@options.parallel_options
 @options.json_option
 def compare(
     dataset: calispan.Dataset,
@@ -61,10 +63,10 @@ def compare(
     quantized: str,
     top: int,
     as_json: bool,
-    workers: int | None,
+    **others: Any,
 ) -> None:
     """Score a quantized model, and rank the tensors that lose most."""
-    result = calispan.compare(dataset, model, quantized, workers=workers, progress=True)
+    result = calispan.compare(dataset, model, quantized, progress=True, **others)
     if as_json:
         print_json({"samples": result.samples, **vars(result.scores), "tensors": result.tensors})
         return

@@ -9,6 +9,7 @@ import click
 
 import calispan
 from calispan.tasks.core.errors import log
+from calispan.tasks.statistics import OPTIONAL, flag_for
 
 Command = Callable[..., None]
 Decorator = Callable[[Command], Command]
@@ -56,18 +57,24 @@ result_options = combine(
     click.option("--append", is_flag=True, help="Add the runs to existing outputs."),
     overwrite_option,
 )
-workers_option = click.option(
-    "--workers", type=COUNT, metavar="N", help="[default: the cores available]"
-)
 parallel_options = combine(
-    chunk_option,
-    workers_option,
+    click.option("--workers", type=COUNT, metavar="N", help="[default: the cores available]"),
     click.option(
         "--scheduler",
         metavar="NAME",
         help="sync, threads, processes or tcp://HOST:PORT.  [default: by the job]",
     ),
 )
+statistic_options = combine(
+    *(
+        click.option(flag_for(name), is_flag=True, help=f"{option.help}, into a .zarr output.")
+        for name, option in OPTIONAL.items()
+    )
+)
+
+
+def runs_option(help_text: str) -> Decorator:
+    return click.option("--runs", metavar="STORE.zarr", help=help_text)
 
 
 def numbers(_context: Any, _option: Any, text: str | None) -> list[float] | None:

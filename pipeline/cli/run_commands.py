@@ -13,12 +13,14 @@ from calispan.pipeline.cli import options
 from calispan.pipeline.cli.console import print_json, print_line, print_table
 from calispan.tasks.core.errors import plural
 from calispan.tasks.formats.zarr_io import is_store_name
+from calispan.tasks.statistics import OPTIONAL, flag_for
 
 
 @click.command()
 @options.reads_data()
 @options.result_options
-@click.option("--histograms", is_flag=True, help="Also count all values, into a .zarr output.")
+@options.statistic_options
+@options.chunk_option
 @options.parallel_options
 def record(
     dataset: calispan.Dataset, model: calispan.Model | None, outputs: list[str], **others: Any
@@ -27,8 +29,9 @@ def record(
 
     Without --model, the dataset's own tensors are recorded.
     """
-    if others["histograms"] and not any(map(is_store_name, outputs)):
-        raise click.UsageError("Only a run store keeps --histograms. Add -o runs.zarr.")
+    for name in OPTIONAL:
+        if others[name] and not any(map(is_store_name, outputs)):
+            raise click.UsageError(f"Only a run store keeps {flag_for(name)}. Add -o runs.zarr.")
     start = time.perf_counter()
     runs = calispan.record(dataset, model, outputs, progress=True, **others)
     print_line(

@@ -1,24 +1,30 @@
-"""Keep a job's state in its run store, so that it resumes and publishes each output once."""
+"""Keep a recording's state in its run store, so that it resumes and publishes each output once."""
 
-import hashlib
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
+from calispan.pipeline.execution.job import (
+    Fingerprint,
+    differences,
+    is_bad_input,
+    job_token,
+    note_resumable,
+)
 from calispan.pipeline.publishing.outputs import Output
-from calispan.pipeline.publishing.publish import commit, flush, locked, remove, stage
+from calispan.pipeline.publishing.publish import commit, locked, remove, stage, stamp
 from calispan.pipeline.publishing.results import write_result
-from calispan.tasks.core.errors import CalispanError, ResourceError, file_errors, log
+from calispan.tasks.core.errors import CalispanError, file_errors, log
 from calispan.tasks.core.runs import Runs
-from calispan.tasks.formats import zarr_store
-from calispan.tasks.formats.saved_chunks import SavedChunks
+from calispan.tasks.formats import version_1_chunks, zarr_store
+from calispan.tasks.formats.flushing import flush
+from calispan.tasks.formats.saved_parts import SavedParts
 from calispan.tasks.formats.zarr_store import UNFINISHED
 
-_STATE = "job.json"
-_EMPTY_GROUP = '{"zarr_format": 3, "node_type": "group"}'  # So that xarray passes it over.
+_STATE, _LAYOUT = "job.json", 2
 
 
 @dataclass
@@ -32,28 +38,30 @@ class _State:
     """Outputs that are staged and about to be renamed, each with its stamp from before."""
     published: list[str] = field(default_factory=list)
     complete: bool = False
+    layout: int = 1
+    """How finished chunks are saved."""
 
 
 class Checkpoint:
     """The folder `unfinished` of a run store, while this job holds the store's lock."""
 
-    def __init__(self, store: Output, fingerprint: Mapping[str, str]) -> None:
+    def __init__(self, store: Output, fingerprint: Fingerprint) -> None:
         self.store = store
         self._folder = store.target / UNFINISHED
-        self._token = hashlib.sha256(repr(sorted(fingerprint.items())).encode()).hexdigest()[:16]
+        self._token = job_token(fingerprint)
         # Named for the job, so that a dead job's workers cannot save into another's.
-        self.chunks = SavedChunks(self._folder / f"chunks-{self._token}")
-        self._state = _State(dict(fingerprint))
+        self.parts = SavedParts(self._folder / f"parts-{self._token}", str(store.path))
+        self._state = _State(dict(fingerprint), layout=_LAYOUT)
         earlier = self._load()
         self.resuming = earlier is not None and earlier.fingerprint == fingerprint
         self.started = self.resuming
         if earlier and self.resuming:
             self._state = earlier
         elif earlier and not earlier.complete and not store.overwrite:
-            parts = [k for k in fingerprint if earlier.fingerprint.get(k) != fingerprint[k]]
+            parts = differences(fingerprint, earlier.fingerprint)
             raise CalispanError(
                 f"{store.path}: holds another job's unfinished work, which differs in its "
-                f"{' and '.join(parts)}. Finish that job, or use --overwrite to replace the "
+                f"{parts}. Finish that job, or use --overwrite to replace the "
                 f"store, or delete {store.path / UNFINISHED} to drop just that work."
             )
 
@@ -68,7 +76,7 @@ class Checkpoint:
         for output in outputs:
             name = str(output.target)
             gone = name in state.renaming and not self._staged(output).exists()
-            renamed = gone and state.renaming[name] != _stamp(output.target)
+            renamed = gone and state.renaming[name] != stamp(output.target)
             if (renamed or name in state.published) and output.target.exists():
                 state.published = sorted({*state.published, name})
                 log.info(f"{output.path} was already written by an earlier try.")
@@ -94,7 +102,11 @@ class Checkpoint:
             if not self.resuming:
                 remove(self._folder)
             self.started = True
-            self.chunks.folder.mkdir(parents=True, exist_ok=True)
+            self.parts.folder.mkdir(parents=True, exist_ok=True)
+            if state.layout == 1:
+                chunks = self._folder / f"chunks-{self._token}"
+                version_1_chunks.migrate(chunks, self.parts, bool(state.fingerprint["options"]))
+                state.layout = _LAYOUT
             _save(state, self._folder)
             if zarr_store.is_run_store(target):
                 zarr_store.mark(target, finished=False)
@@ -111,7 +123,7 @@ class Checkpoint:
                     _save(
                         replace(self._state, complete=True), self._staged(self.store) / UNFINISHED
                     )
-                    self._state.renaming = {str(o.target): _stamp(o.target) for o in ordered[:-1]}
+                    self._state.renaming = {str(o.target): stamp(o.target) for o in ordered[:-1]}
                     _save(self._state, self._folder)
             except BaseException:
                 for path in staged.values():
@@ -126,11 +138,11 @@ class Checkpoint:
 
     @contextmanager
     def discarded_on_bad_input(self) -> Iterator[None]:
-        """Bad input fails every try, and mending it makes another job, so restore the store."""
+        """Put the store back as it was."""
         try:
             yield
         except CalispanError as error:
-            if not isinstance(error, ResourceError):
+            if is_bad_input(error):
                 self.started = False
                 remove(self._folder)
                 if zarr_store.holds_runs(self.store.target):
@@ -154,9 +166,7 @@ class Checkpoint:
 
 
 @contextmanager
-def open_checkpoint(
-    outputs: Sequence[Output], fingerprint: Mapping[str, str]
-) -> Iterator[Checkpoint]:
+def open_checkpoint(outputs: Sequence[Output], fingerprint: Fingerprint) -> Iterator[Checkpoint]:
     """Lock the stores among `outputs` for the whole job, and keep its state in the first."""
     stores = [output for output in outputs if output.is_store]
     with locked(stores):
@@ -168,24 +178,13 @@ def open_checkpoint(
                     pass  # Taking and releasing them removes the lock files of a killed try.
         except BaseException as error:
             if checkpoint.started:
-                error.add_note(
-                    f"Finished chunks are saved in {stores[0].path}. "
-                    "Run the same command again to resume."
-                )
+                note_resumable(error, f"in {stores[0].path}")
             raise
 
 
 def _save(state: _State, folder: Path) -> None:
-    folder.mkdir(exist_ok=True)
-    (folder / "zarr.json").write_text(_EMPTY_GROUP)
+    zarr_store.make_work_folder(folder)
     draft = folder / f".{_STATE}"
     draft.write_text(json.dumps(asdict(state), indent=1))
     flush(draft)
     draft.replace(folder / _STATE)
-
-
-def _stamp(path: Path) -> list[int]:
-    if not path.exists():
-        return []
-    status = path.stat()
-    return [status.st_ino, status.st_size, status.st_mtime_ns]

@@ -13,11 +13,14 @@ from dask.typing import Key
 from calispan.pipeline.execution.local import count_workers
 from calispan.tasks.datasets.arrays import ArraySource, take
 from calispan.tasks.datasets.dataset import Dataset
+from calispan.tasks.datasets.one_hdf5 import OneHdf5Source
 
 # Enough chunks that workers finish together, and small enough that losing one costs little.
 _CHUNKS_PER_WORKER = 16
 _MAX_CHUNK_BYTES = 64 * 2**20
 _MAX_SAMPLES_WITH_MODEL, _MAX_SAMPLES_WITHOUT = 256, 4096
+_PROCESSES_FROM_SAMPLES = 10_000  # Where they repay their start-up.
+_SMALL_SAMPLE_BYTES = 64 * 1024
 
 
 def default_chunk_size(dataset: Dataset, workers: int | None, runs_model: bool) -> int:
@@ -26,12 +29,29 @@ def default_chunk_size(dataset: Dataset, workers: int | None, runs_model: bool) 
     return max(1, min(balanced, most, _MAX_CHUNK_BYTES // (1 + dataset.sample_bytes)))
 
 
+def threads_would_queue(dataset: Dataset) -> bool:
+    """Whether there are many samples, and much of their time goes under the GIL or h5py's lock."""
+    if len(dataset) < _PROCESSES_FROM_SAMPLES:
+        return False
+    if dataset.model_inputs:
+        return dataset.sample_bytes < _SMALL_SAMPLE_BYTES
+    return isinstance(dataset.source, OneHdf5Source)
+
+
 def split(rows: range, size: int) -> Iterator[range]:
     return (rows[start : start + size] for start in range(0, len(rows), size))
 
 
-def chunk_arguments(dataset: Dataset, chunks: Sequence[range], graph: dict[Key, Any]) -> list[Any]:
-    """For each chunk, what gives a task its Dataset. A Dask array's tasks join `graph`."""
+def chunk_arguments(
+    rows: Dataset | Sequence[Any], chunks: Sequence[range], graph: dict[Key, Any]
+) -> list[Any]:
+    """For each chunk, what gives a task its rows. A Dask array's tasks join `graph`."""
+    if isinstance(rows, Dataset):
+        return _datasets(rows, chunks, graph)
+    return [rows[chunk.start : chunk.stop] for chunk in chunks]
+
+
+def _datasets(dataset: Dataset, chunks: Sequence[range], graph: dict[Key, Any]) -> list[Any]:
     source = dataset.source
     samples = [dataset.samples[rows.start : rows.stop] for rows in chunks]
     if not isinstance(source, ArraySource) or not any(

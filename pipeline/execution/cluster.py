@@ -1,11 +1,10 @@
 """Run a graph on dask.distributed, with a clear error wherever it could otherwise hang."""
 
 import os
-import queue
 import threading
 import time
 import warnings
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, Future
 from contextlib import contextmanager
 from importlib.metadata import version
@@ -16,81 +15,106 @@ import dask
 from dask.typing import Key
 from dask.utils import parse_timedelta
 
-from calispan.pipeline.execution.local import Graph, Receiver
-from calispan.tasks.core.errors import CalispanError, ResourceError, log, require
+from calispan.pipeline.execution.job import Job
+from calispan.pipeline.execution.local import Tasks
+from calispan.tasks.core.errors import (
+    CalispanError,
+    InterruptedJobError,
+    ResourceError,
+    log,
+    require,
+)
 
-_POLL_SECONDS = 0.5
+_POLL_SECONDS, _CHECK_SECONDS = 0.02, 0.5
 
 
 class Cluster:
+    is_remote = True
+
     def __init__(self, client: Any) -> None:
         self._client = client
         self._name = f"the cluster at {client.scheduler.address}" if client.scheduler else "cluster"
         self._checked: set[str] = set()
-        self._last_worker_seen = time.monotonic()
+        self._empty_since: float | None = None
 
     @property
     def workers(self) -> int | None:
         with self._explained():
             return sum(self._client.nthreads().values()) or None
 
-    def run(
-        self, graph: Graph, keys: Collection[Key], receive: Receiver, shared: Sequence[Path]
-    ) -> None:
-        """`shared` are the paths that every worker must see."""
+    def compute(
+        self,
+        job: Job[Any],
+        tasks: Tasks,
+        root: Key,
+        watched: Sequence[Key],
+        finished: Callable[[Key], object],
+        shared: Sequence[Path],
+    ) -> Any:
+        """`finished` hears of the `watched` tasks. Every worker must see the `shared` paths."""
+        from distributed import as_completed
+
+        self._checked.clear()
         with self._explained():
             self._check_installed("The scheduler", self._client.run_on_scheduler(_version_probe()))
             if not self._check_workers(shared):
                 log.info(f"Waiting up to {_patience():g} s for {self._name} to get a worker.")
             with warnings.catch_warnings():
-                # The model travels in the graph, so the scheduler can resend it to new workers.
+                # Models travel in the graph, so the scheduler can resend them to new workers.
                 warnings.filterwarnings("ignore", "Sending large graph")
-                futures = dict(
-                    zip(keys, self._client.get(graph, list(keys), sync=False), strict=True)
-                )
-        finished: queue.Queue[Key] = queue.Queue()
-        for future in futures.values():
-            future.add_done_callback(lambda done: finished.put(done.key))
-        try:
-            while futures:
-                key = self._next(finished, shared)
-                with self._explained():
-                    if futures[key].status == "error":
-                        self._check_workers(shared)  # A worker that joined late may be the cause.
-                    result = self._result(futures[key], shared)
-                futures.pop(key).release()
-                receive(key, result)
-        finally:
-            if futures and self._client.status == "running":
-                self._client.cancel(list(futures.values()))
-
-    def _next(self, finished: "queue.Queue[Key]", shared: Sequence[Path]) -> Key:
-        while True:
+                last, *chunks = self._client.get(tasks, [root, *watched], sync=False)
             try:
-                return finished.get(timeout=_POLL_SECONDS)
-            except queue.Empty:
-                with self._explained():
-                    self._check_workers(shared)
+                self._wait(last, as_completed(chunks, loop=self._client.loop), finished, shared)
+                result = self._result(last, shared)
+            finally:
+                # Dask then drops the job's tasks, and with them its models.
+                for future in (last, *chunks):
+                    future.release()
+        for key in watched:
+            finished(key)
+        return result
+
+    def _wait(
+        self, last: Any, chunks: Any, finished: Callable[[Key], object], shared: Sequence[Path]
+    ) -> None:
+        next_check = time.monotonic() + _CHECK_SECONDS
+        while not last.done():
+            time.sleep(_POLL_SECONDS)
+            for future in chunks.next_batch(block=False):
+                if future.status == "finished":
+                    finished(future.key)
+                    future.release()  # Its part now lasts only until it is merged.
+            if time.monotonic() > next_check:
+                self._check_workers(shared)
+                next_check = time.monotonic() + _CHECK_SECONDS
 
     def _result(self, future: Any, shared: Sequence[Path]) -> Any:
         # If the result's worker has just died, it is pending again, perhaps with no worker left.
         while True:
+            if future.status != "finished":
+                self._check_workers(shared)  # A worker that joined late may be the cause.
             try:
                 return future.result(timeout=_patience())
             except TimeoutError:
                 self._check_workers(shared)
+            except CancelledError as error:
+                self._check_workers(shared)  # This fails if the scheduler is gone.
+                raise InterruptedJobError(
+                    f"The job's tasks were cancelled on {self._name}, as a restart does."
+                ) from error
 
     def _check_workers(self, shared: Sequence[Path]) -> bool:
         """Check workers that are new, and say whether there are any at all."""
         workers = set(self._client.nthreads())
         if not workers:
-            if time.monotonic() - self._last_worker_seen > _patience():
+            self._empty_since = self._empty_since or time.monotonic()
+            if time.monotonic() - self._empty_since > _patience():
                 raise ResourceError(
                     f"There has been no worker in {self._name} for {_patience():g} s. Start some "
                     "with `dask worker`, or raise DASK_DISTRIBUTED__COMM__TIMEOUTS__CONNECT."
                 )
             return False
-        self._last_worker_seen = time.monotonic()
+        self._empty_since = None
         if new := sorted(workers - self._checked):
             ask = {"workers": new, "on_error": "ignore"}  # One may die while it is asked.
             for worker, found in self._client.run(_version_probe(), **ask).items():

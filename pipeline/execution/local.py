@@ -1,64 +1,71 @@
-"""Run a graph's tasks on this machine, handing over each result as it is finished."""
+"""Run a graph on this machine, with one of Dask's own schedulers."""
 
 import os
 import signal
 import threading
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import BrokenExecutor, Executor, ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import Any
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
 
+import dask
+import dask.multiprocessing
+import dask.threaded
 from dask.callbacks import Callback
-from dask.local import get_async, synchronous_executor
+from dask.delayed import Delayed
+from dask.optimization import cull
 from dask.system import cpu_count
 from dask.typing import Key
 
+from calispan.pipeline.execution.job import Job
 from calispan.tasks.chunk.stopping import stop_when
-from calispan.tasks.chunk.workbench import release_worker
-from calispan.tasks.core.errors import ResourceError, at_least
+from calispan.tasks.chunk.workbench import keep_workbenches
+from calispan.tasks.core.errors import CalispanError, ResourceError, at_least
 
-Graph = Mapping[Key, Any]
-Receiver = Callable[[Key, Any], object]
+Tasks = Mapping[Key, Any]
 LOCAL_SCHEDULERS = ("sync", "threads", "processes")
 
 
 def count_workers(workers: int | None) -> int:
-    """By default, the cores that affinity and the container's quota leave us."""
+    """By default, what Dask is configured with, or the cores that affinity and quotas leave us."""
     at_least(1, workers=workers)
-    return workers or int(cpu_count())
+    return workers or int(dask.config.get("num_workers", None) or cpu_count())
 
 
-def run_locally(
-    graph: Graph, keys: Collection[Key], receive: Receiver, scheduler: str, workers: int
-) -> None:
-    wanted = {key: position for position, key in enumerate(keys)}
+@dataclass(frozen=True)
+class Local:
+    choice: Any
+    """One of `LOCAL_SCHEDULERS`, a function or an executor; or None, to suit each job."""
+    workers: int
 
-    def start_in_order(_graph: Any, state: Any) -> None:
-        # Dask takes from the end of this list. In order, the first bad sample is the one named.
-        state["ready"].sort(key=lambda key: -wanted.get(key, len(wanted)))
+    is_remote: ClassVar[bool] = False
 
-    def hand_over(key: Key, result: Any, _graph: Any, state: Any, _worker: Any) -> None:
-        if key in wanted:
-            receive(key, result)
-            state["cache"][key] = None  # Dask would keep every result until the end.
-
-    workers = 1 if scheduler == "sync" else max(1, min(workers, len(keys)))
-    pool = {"sync": _this_thread, "threads": _threads, "processes": _processes}[scheduler]
-    callbacks = [
-        Callback(start_state=start_in_order, posttask=hand_over)._callback,
-        *Callback.active,
-    ]
-    with pool(workers) as executor:
-        get_async(executor.submit, workers, graph, list(keys), chunksize=1, callbacks=callbacks)
-
-
-@contextmanager
-def _this_thread(workers: int) -> Iterator[Executor]:
-    try:
-        yield synchronous_executor
-    finally:
-        release_worker()
+    def compute(
+        self,
+        job: Job[Any],
+        tasks: Tasks,
+        root: Key,
+        watched: Sequence[Key],
+        finished: Callable[[Key], object],
+        shared: Sequence[Path],
+    ) -> Any:
+        tasks, _ = cull(tasks, [root])
+        workers = max(1, min(self.workers, len(watched)))
+        choice = self.choice or ("processes" if job.needs_processes and workers > 1 else "threads")
+        with Callback(posttask=lambda key, *_: finished(key)):
+            if choice == "sync":
+                return dask.get(tasks, root)  # type: ignore[attr-defined]
+            if choice == "threads":
+                with _threads(workers) as pool:
+                    return dask.threaded.get(tasks, root, pool=pool)
+            if choice == "processes":
+                with _processes(workers) as pool:
+                    options = {"optimize_graph": False, "chunksize": 1}
+                    return dask.multiprocessing.get(tasks, root, pool=pool, **options)
+            return Delayed(root, tasks).compute(scheduler=choice, optimize_graph=False)
 
 
 @contextmanager
@@ -84,6 +91,9 @@ def _processes(workers: int) -> Iterator[Executor]:
     try:
         yield executor
         finished = True
+    except (CalispanError, MemoryError) as error:
+        # Unless tblib is installed, Dask wraps an error, and adds the traceback to its message.
+        raise getattr(error, "exception", error) from None
     except BrokenExecutor as error:
         raise ResourceError(
             "A worker process died, perhaps for lack of memory. Try again with fewer --workers."
@@ -93,6 +103,7 @@ def _processes(workers: int) -> Iterator[Executor]:
 
 
 def _start_process(parent: int) -> None:
+    keep_workbenches()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent handles Ctrl-C for the whole group.
 
     def exit_with_parent() -> None:

@@ -28,6 +28,7 @@ class _LogLines:
     def __init__(self, verb: str, total: int, done: int, unit: str) -> None:
         self._verb, self._total, self._done, self._unit = verb, total, done, unit
         self._next_line = 0.0
+        self._stream = sys.stderr  # A quantizer in another thread may be redirecting it later.
 
     def update(self, count: int) -> None:
         self._done += count
@@ -36,4 +37,4 @@ class _LogLines:
             line = (
                 f"{self._done:,} of {self._total:,} {self._unit} ({self._done / self._total:.0%})"
             )
-            print(f"{self._verb}: {line}", file=sys.stderr, flush=True)
+            print(f"{self._verb}: {line}", file=self._stream, flush=True)

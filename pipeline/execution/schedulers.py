@@ -1,54 +1,38 @@
 """Choose where a job's tasks run: on this machine, or on a Dask cluster."""
 
 import sys
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator
+from concurrent.futures import Executor
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from dask.typing import Key
+import dask
 
 from calispan.pipeline.execution.cluster import Cluster, connect
-from calispan.pipeline.execution.local import (
-    LOCAL_SCHEDULERS,
-    Graph,
-    Receiver,
-    count_workers,
-    run_locally,
-)
+from calispan.pipeline.execution.local import LOCAL_SCHEDULERS, Local, count_workers
 from calispan.tasks.core.errors import CalispanError, log
-from calispan.tasks.datasets.dataset import Dataset
-from calispan.tasks.datasets.one_hdf5 import OneHdf5Source
-
-_PROCESSES_FROM_SAMPLES = 10_000  # Where they repay their start-up.
-_SMALL_SAMPLE_BYTES = 64 * 1024
-
-
-@dataclass(frozen=True)
-class Local:
-    name: str
-    workers: int
-
-    def run(
-        self, graph: Graph, keys: Collection[Key], receive: Receiver, shared: Sequence[Path]
-    ) -> None:
-        run_locally(graph, keys, receive, self.name, self.workers)
-
 
 Scheduler = Local | Cluster
+_DASKS_NAMES = {
+    "synchronous": "sync",
+    "single-threaded": "sync",
+    "threading": "threads",
+    "multiprocessing": "processes",
+}
 
 
 @contextmanager
-def open_scheduler(choice: Any, workers: int | None, dataset: Dataset) -> Iterator[Scheduler]:
-    """`choice` is a local scheduler's name, an address, a Client, or None for the best guess."""
-    if choice is None and "distributed" in sys.modules:
+def open_scheduler(
+    choice: Any, workers: int | None, use_current_client: bool = False
+) -> Iterator[Scheduler]:
+    """`choice` is a local scheduler's name, an address, a Client, or None for the default."""
+    if choice is None:
+        choice = _configured()
+    if choice is None and use_current_client and "distributed" in sys.modules:
         with suppress(ValueError):
             choice = sys.modules["distributed"].Client.current()
-    if choice is None:
-        many = len(dataset) >= _PROCESSES_FROM_SAMPLES and count_workers(workers) > 1
-        choice = "processes" if many and _threads_would_queue(dataset) else "threads"
-    if choice in LOCAL_SCHEDULERS:
+    choice = _local_name(choice) or choice
+    if choice in (None, *LOCAL_SCHEDULERS) or _runs_graphs(choice):
         yield Local(choice, count_workers(workers))
         return
     if not (hasattr(choice, "nthreads") or "://" in str(choice)):
@@ -64,8 +48,16 @@ def open_scheduler(choice: Any, workers: int | None, dataset: Dataset) -> Iterat
         yield Cluster(choice)
 
 
-def _threads_would_queue(dataset: Dataset) -> bool:
-    """Whether much of each sample's time goes under the GIL or h5py's lock."""
-    if dataset.model_inputs:
-        return dataset.sample_bytes < _SMALL_SAMPLE_BYTES
-    return isinstance(dataset.source, OneHdf5Source)
+def _configured() -> Any:
+    """The local scheduler in Dask's configuration. A Client names itself there too, unasked."""
+    found = dask.config.get("scheduler", None)
+    return found if _runs_graphs(found) else _local_name(found)
+
+
+def _local_name(choice: Any) -> str | None:
+    name = choice.lower() if isinstance(choice, str) else ""
+    return name if name in LOCAL_SCHEDULERS else _DASKS_NAMES.get(name)
+
+
+def _runs_graphs(choice: Any) -> bool:
+    return callable(choice) or isinstance(choice, Executor)

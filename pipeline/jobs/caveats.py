@@ -3,14 +3,14 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from calispan.pipeline.jobs.plan import Plan
 from calispan.tasks.core.errors import log, plural, warn
+from calispan.tasks.core.model import Model
 from calispan.tasks.core.runs import Runs
+from calispan.tasks.datasets.dataset import Dataset
 
 
-def warn_about_model(job: Plan) -> None:
-    model = job.model
-    skipped = model.skipped if model else sum(s.dtype.kind != "f" for s in job.dataset.inputs)
+def warn_about_model(dataset: Dataset, model: Model | None) -> None:
+    skipped = model.skipped if model else sum(s.dtype.kind != "f" for s in dataset.inputs)
     if skipped:
         log.info(f"Skipping {plural(skipped, 'non-float tensor')}.")
     if model and model.caveat:

@@ -1,27 +1,27 @@
 """Measure a quantized model against its float model."""
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-import numpy as np
-from dask.task_spec import Task
-from dask.typing import Key
-
-from calispan.pipeline.execution.chunks import chunk_arguments, split
-from calispan.pipeline.execution.local import count_workers, run_locally
-from calispan.pipeline.execution.progress import show_progress
+from calispan.pipeline.execution.chunks import default_chunk_size
+from calispan.pipeline.execution.executor import execute
+from calispan.pipeline.execution.job import Job
+from calispan.pipeline.execution.kept import open_kept
+from calispan.pipeline.execution.schedulers import Scheduler, open_scheduler
+from calispan.pipeline.publishing.outputs import PathArg, job_inputs
 from calispan.tasks.backends import ModelLike, load_model, read_graph, with_content
-from calispan.tasks.chunk.score import output_errors, tensor_errors
+from calispan.tasks.chunk.score import concatenated, output_errors, output_scores, tensor_errors
 from calispan.tasks.core.errors import CalispanError, log, plural
-from calispan.tasks.core.model import Model
-from calispan.tasks.core.scores import Scores, rank_tensors, score
+from calispan.tasks.core.model import Loaded, Model
+from calispan.tasks.core.scores import Scores, rank_tensors
+from calispan.tasks.core.statistic import Arrays
 from calispan.tasks.core.text_table import Row
 from calispan.tasks.datasets import DataLike, open_dataset
 from calispan.tasks.datasets.dataset import Dataset
 
-_MAX_CHUNK = 256
 _POOR_DB = 10
 
 
@@ -42,18 +42,42 @@ def compare(
     model: ModelLike,
     quantized: ModelLike,
     *,
+    runs: PathArg | None = None,
     workers: int | None = None,
+    scheduler: Any = None,
     progress: bool = False,
 ) -> Comparison:
-    """Score `quantized` against the float `model`. Tensors are matched by name."""
+    """Score a quantized model against its float model. Tensors are matched by name.
+
+    Args:
+        data: A Dataset, or anything that `open_dataset` takes.
+        model: The float model.
+        quantized: The model to score.
+        runs: A .zarr store of this comparison's own, from which an interrupted job resumes.
+        workers: How many threads or processes to use. By default, the cores available.
+        scheduler: "sync", "threads", "processes", a cluster's address or a Client.
+        progress: Show progress on standard error.
+    """
     model, quantized = load_model(model), load_model(quantized)
     dataset = open_dataset(data, model)
-    (scores,) = score_models(dataset, model, [quantized], workers, progress)
-    if isinstance(scores, CalispanError):
-        raise scores
-    # A second pass, since exposing tensors stops the runtime from fusing integer operators.
-    parts = _map_chunks(tensor_errors, dataset, [model, quantized], workers, progress, "Comparing")
-    tensors = rank_tensors(np.concatenate(parts), model, read_graph(with_content(model)))
+    with ExitStack() as stack:
+        where, kept = stack.enter_context(open_scheduler(scheduler, workers)), None
+        if runs is not None:
+            digests = {"model": model.digest, "quantized model": quantized.digest}
+            inputs = job_inputs(dataset, model)
+            kept = stack.enter_context(
+                open_kept(runs, "compare", dataset.fingerprint() | digests, inputs)
+            )
+        job = scoring_job(dataset, model, [quantized], where)
+        (scores,) = execute(job, where, progress, kept.parts("outputs") if kept else None)
+        if isinstance(scores, CalispanError):
+            raise scores
+        # A second pass, since exposing tensors stops the runtime from fusing integer operators.
+        ranking = _ranking_job(dataset, model, quantized, where)
+        errors = execute(ranking, where, progress, kept.parts("tensors") if kept else None)
+        if kept:
+            kept.finish()
+    tensors = rank_tensors(errors["errors"], model, read_graph(with_content(model)))
     hint_if_poor(scores, "It must be the one that the quantized model was calibrated with.")
     return Comparison(len(dataset), scores, tensors)
 
@@ -63,41 +87,31 @@ def hint_if_poor(scores: Scores, advice: str) -> None:
         log.info(f"The error is large. Check the data's preprocessing. {advice}")
 
 
-def score_models(
-    dataset: Dataset, reference: Model, models: Sequence[Model], workers: int | None, progress: bool
-) -> list[Scores | CalispanError]:
-    """Each model's scores, or why it does not run."""
-    arguments = [reference, models]
-    chunks = _map_chunks(output_errors, dataset, arguments, workers, progress, "Scoring")
-    results: list[Scores | CalispanError] = []
-    for parts in zip(*chunks, strict=True):
-        failures = [part for part in parts if isinstance(part, CalispanError)]
-        results.append(failures[0] if failures else score(np.concatenate(parts), reference.outputs))
-    return results
+def scoring_job(
+    dataset: Dataset, reference: Model | Loaded, models: Sequence[Model | Loaded], where: Scheduler
+) -> Job[list[Scores | CalispanError]]:
+    """Gives each model's scores, or why it does not run."""
+    exact, *others = (m.model if isinstance(m, Loaded) else m for m in (reference, *models))
+    return Job(
+        name="score",
+        activity="Scoring",
+        rows=dataset,
+        chunk_size=default_chunk_size(dataset, where.workers, runs_model=True),
+        work=partial(output_errors, exact, others),
+        merge=concatenated,
+        finish=partial(output_scores, exact.outputs, len(models)),
+        models=[reference, *models],
+    )
 
 
-def _map_chunks(
-    task: Callable[..., Any],
-    dataset: Dataset,
-    arguments: Sequence[Any],
-    workers: int | None,
-    progress: bool,
-    verb: str,
-) -> list[Any]:
-    workers = count_workers(workers)
-    # Few chunks, since each one starts its own sessions.
-    chunks = list(split(range(len(dataset)), min(_MAX_CHUNK, math.ceil(len(dataset) / workers))))
-    graph: dict[Key, Any] = {}
-    sizes: dict[Key, int] = {}
-    for rows, chunk in zip(chunks, chunk_arguments(dataset, chunks, graph), strict=True):
-        key = (task.__name__, rows.start)
-        graph[key], sizes[key] = Task(key, task, chunk, *arguments), len(rows)
-    results: dict[Key, Any] = {}
-    with show_progress(progress, verb, len(dataset)) as advance:
-
-        def receive(key: Key, result: Any) -> None:
-            results[key] = result
-            advance(sizes[key])
-
-        run_locally(graph, sizes, receive, "threads", workers)
-    return [results[key] for key in sizes]
+def _ranking_job(dataset: Dataset, model: Model, quantized: Model, where: Scheduler) -> Job[Arrays]:
+    return Job(
+        name="compare",
+        activity="Comparing",
+        rows=dataset,
+        chunk_size=default_chunk_size(dataset, where.workers, runs_model=True),
+        work=partial(tensor_errors, model, quantized),
+        merge=concatenated,
+        finish=concatenated,
+        models=[model, quantized],
+    )

@@ -1,16 +1,22 @@
 """Write any dataset in ONE's calibration layout."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
+from typing import Any
 
-from calispan.pipeline.execution.progress import show_progress
-from calispan.pipeline.publishing.outputs import PathArg, checked_output, job_inputs, require_suffix
-from calispan.pipeline.publishing.publish import publish_one
+from calispan.pipeline.execution.chunks import default_chunk_size
+from calispan.pipeline.execution.drafts import open_draft
+from calispan.pipeline.execution.executor import execute
+from calispan.pipeline.execution.job import Job
+from calispan.pipeline.execution.schedulers import open_scheduler
+from calispan.pipeline.publishing.outputs import Output, PathArg, job_inputs, require_suffix
 from calispan.tasks.backends import ModelLike, load_model
-from calispan.tasks.core.errors import log
+from calispan.tasks.chunk.pack import pack_samples, unpack_samples
+from calispan.tasks.core.errors import file_errors, log
+from calispan.tasks.core.statistic import Arrays
 from calispan.tasks.datasets import DataLike, one_hdf5, open_dataset
 from calispan.tasks.datasets.dataset import Dataset
-from calispan.tasks.datasets.source import Sample
 from calispan.tasks.formats import hdf5
 
 _TYPES_THAT_ONE_READS = {"float32", "int32", "int64", "bool"}
@@ -22,26 +28,45 @@ def write_dataset(
     output: PathArg,
     *,
     overwrite: bool = False,
+    workers: int | None = None,
+    scheduler: Any = None,
     progress: bool = False,
 ) -> Dataset:
-    """Write ONE's calibration HDF5, and open it. Raw data stays raw unless a model is given."""
+    """Write ONE's calibration HDF5, and open it.
+
+    An interrupted job resumes when it is given the same arguments again.
+
+    Args:
+        data: A Dataset, or anything that `open_dataset` takes.
+        model: A model to check the samples against. Without one, raw data stays raw.
+        output: A name that ends in .h5 or .hdf5.
+        overwrite: Replace an existing output.
+        workers: How many threads or processes to use. By default, the cores available.
+        scheduler: "sync", "threads", "processes", a cluster's address or a Client.
+        progress: Show progress on standard error.
+    """
     require_suffix(output, hdf5.SUFFIXES, "ONE's calibration data is an HDF5 file")
     model = None if model is None else load_model(model)
     dataset = open_dataset(data, model)
-    target = checked_output(output, overwrite, job_inputs(dataset, model))
+    target = Output(Path(output), overwrite)
+    target.check_place(job_inputs(dataset, model))
     raw = dataset.raw and not dataset.model_inputs
     odd = {spec.dtype.name for spec in dataset.inputs} - _TYPES_THAT_ONE_READS
     if odd and not raw:
         log.info(f"calispan reads {', '.join(sorted(odd))} samples, but ONE's own tools do not.")
 
-    def samples() -> Iterator[Sample]:
-        with show_progress(progress, "Writing", len(dataset)) as advance:
-            for sample in dataset.source.read(dataset.samples) if raw else dataset.load():
-                yield sample
-                advance(1)
+    fingerprint = {**dataset.fingerprint(), "inputs": repr(dataset.inputs)}
+    with open_scheduler(scheduler, workers) as where, open_draft(target, fingerprint) as draft:
 
-    def write(path: Path) -> None:
-        one_hdf5.write(samples(), path, raw)
+        def write(parts: Iterable[Arrays]) -> None:
+            # Workers decode and save the samples, since an HDF5 file can have only one writer.
+            with file_errors(output, "write"):
+                one_hdf5.write(unpack_samples(dataset.num_inputs, parts), draft.path, raw)
 
-    publish_one(target, write)
+        if not draft.published:
+            size = default_chunk_size(dataset, where.workers, runs_model=False)
+            work = partial(pack_samples, raw)
+            job = Job("dataset", "Writing", dataset, size, work, merge=None, finish=write)
+            execute(job, where, progress, draft.parts)
+            draft.publish()
     return open_dataset(output, model)

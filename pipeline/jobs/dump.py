@@ -6,7 +6,7 @@ from calispan.pipeline.publishing.outputs import PathArg, checked_output, job_in
 from calispan.pipeline.publishing.publish import publish_one
 from calispan.tasks.backends import ModelLike, load_model, open_session, with_content
 from calispan.tasks.backends.protocol import Probes
-from calispan.tasks.chunk.record import running
+from calispan.tasks.chunk.running import running
 from calispan.tasks.core.errors import CalispanError
 from calispan.tasks.datasets import DataLike, open_dataset
 from calispan.tasks.formats import hdf5, nnkit

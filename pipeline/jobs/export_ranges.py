@@ -11,9 +11,9 @@ from calispan.tasks.backends import FORMATS, ModelLike, backend_for, load_model,
 from calispan.tasks.core.errors import CalispanError, one_of, warn
 from calispan.tasks.core.model import Model
 from calispan.tasks.core.ranges import Ranges, unusable
-from calispan.tasks.core.runs import blank_runs
 from calispan.tasks.formats import ranges_json
 from calispan.tasks.formats.matching import name_tensors
+from calispan.tasks.statistics.extremes import blank_runs
 
 _TARGETS = dict.fromkeys(["json", *(to for targets in FORMATS.values() for to in targets)])
 _OTHER_FORMATS = ("bin", "ommd", "h5", "hdf5", "zarr", "onnx", "csv", "tsv", "xlsx", "html", "npy")

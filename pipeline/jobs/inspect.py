@@ -17,6 +17,7 @@ from calispan.tasks.datasets.dataset import Dataset
 from calispan.tasks.formats import hdf5, nnkit, ommd, zarr_store
 from calispan.tasks.formats.ranges_json import read_ranges
 from calispan.tasks.formats.results import read_runs
+from calispan.tasks.statistics import OPTIONAL
 
 Summary = dict[str, Any]
 
@@ -50,7 +51,7 @@ def _summarise(path: Path, model: ModelLike | None, group: str) -> Summary:
     if zarr_store.is_run_store(path):
         finished = not zarr_store.is_unfinished(path)
         if not zarr_store.holds_runs(path):
-            return {"kind": "runs", "finished": False, "runs": 0, "tensors": []}
+            return {"kind": "runs", "finished": finished, "runs": 0, "tensors": []}
         return {"finished": finished, **_runs(read_runs(path, model))}
     if suffix in hdf5.SUFFIXES and group == "value":
         with hdf5.read_hdf5(path) as file:
@@ -97,7 +98,7 @@ def _runs(runs: Runs) -> Summary:
         "kind": "runs",
         "runs": len(runs),
         "model_digest": runs.model_digest or None,
-        "histograms": bool(runs.histograms),
+        **{name: name in runs.statistics for name in OPTIONAL},
         "tensors": tensors,
     }
 

@@ -1,25 +1,36 @@
 """One input of a dataset as a lazy Dask array, and that array as a Zarr store."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import dask.array
 import numpy as np
-from dask.task_spec import Task, TaskRef
+from dask.task_spec import Task
 from dask.tokenize import tokenize
 from dask.typing import Key
 
 from calispan.pipeline.execution.chunks import chunk_arguments, default_chunk_size, split
-from calispan.pipeline.execution.local import count_workers, run_locally
-from calispan.pipeline.execution.progress import show_progress
-from calispan.pipeline.publishing.outputs import PathArg, checked_output, job_inputs, require_suffix
-from calispan.pipeline.publishing.publish import publish_one
+from calispan.pipeline.execution.drafts import open_draft
+from calispan.pipeline.execution.executor import execute
+from calispan.pipeline.execution.job import Job
+from calispan.pipeline.execution.schedulers import open_scheduler
+from calispan.pipeline.publishing.outputs import (
+    Output,
+    PathArg,
+    job_inputs,
+    require_suffix,
+)
+from calispan.pipeline.publishing.publish import remove
 from calispan.tasks.backends import ModelLike
-from calispan.tasks.chunk.pack import pack_chunk, store_block
-from calispan.tasks.core.errors import at_least
+from calispan.tasks.chunk.pack import pack_chunk, store_chunk
+from calispan.tasks.core.errors import at_least, file_errors
 from calispan.tasks.core.pack import pack_axis
 from calispan.tasks.datasets import DataLike, open_dataset
-from calispan.tasks.formats import zarr_io
+from calispan.tasks.formats import packed_array, zarr_io
+
+# Tasks are stored chunks, so their size must not depend on the machine or the cluster.
+_NOMINAL_WORKERS = 4
 
 
 def lazy_array(
@@ -30,7 +41,15 @@ def lazy_array(
     axis: int = 0,
     chunk_size: int | None = None,
 ) -> dask.array.Array:
-    """Every sample of one input, packed on `axis`, with one task per chunk of samples."""
+    """Every sample of one input as a Dask array, with one task per chunk of samples.
+
+    Args:
+        data: A Dataset, or anything that `open_dataset` takes.
+        model: A model that gives raw data its type and shape, and images their size.
+        input: Which of each sample's tensors to take.
+        axis: Where the samples' axis goes.
+        chunk_size: Samples per task. By default it follows their size.
+    """
     at_least(1, chunk_size=chunk_size)
     dataset = open_dataset(data, model)
     first = dataset.read(dataset.samples[0], input)
@@ -57,27 +76,46 @@ def write_array(
     axis: int = 0,
     chunk_size: int | None = None,
     overwrite: bool = False,
+    workers: int | None = None,
+    scheduler: Any = None,
     progress: bool = False,
 ) -> dask.array.Array:
-    """Store `lazy_array(...)` as the root array of a Zarr store, and return it."""
-    import zarr
+    """Store `lazy_array(...)` as the root array of a Zarr store, and return it.
 
+    An interrupted job resumes when it is given the same arguments again.
+
+    Args:
+        data: A Dataset, or anything that `open_dataset` takes.
+        model: A model that gives raw data its type and shape, and images their size.
+        output: A name that ends in .zarr.
+        input: Which of each sample's tensors to take.
+        axis: Where the samples' axis goes.
+        chunk_size: Samples per task. By default it follows their size.
+        overwrite: Replace an existing output.
+        workers: How many threads or processes to use. By default, the cores available.
+        scheduler: "sync", "threads", "processes", a cluster's address or a Client.
+        progress: Show progress on standard error.
+    """
     require_suffix(output, (zarr_io.SUFFIX,), "a packed array is a Zarr store")
-    dataset = open_dataset(data, model)
-    target = checked_output(output, overwrite, job_inputs(dataset, None))
-    array = lazy_array(dataset, input=input, axis=axis, chunk_size=chunk_size)
-
-    def write(path: Path) -> None:
-        # Stored chunks equal the tasks' blocks, so that no chunk has two writers.
-        chunks = tuple(max(1, int(length)) for length in array.chunksize)
-        stored = zarr.create_array(path, shape=array.shape, chunks=chunks, dtype=array.dtype)
-        graph, keys = dict(array.dask), []
-        for number, index in enumerate(np.ndindex(array.numblocks)):
-            key, block = (f"store-{array.name}", number), TaskRef((array.name, *index))
-            graph[key] = Task(key, store_block, stored, index, block, axis)
-            keys.append(key)
-        with show_progress(progress, "Packing", len(dataset)) as advance:
-            run_locally(graph, keys, lambda _, n: advance(n), "threads", count_workers(None))
-
-    publish_one(target, write)
+    at_least(1, chunk_size=chunk_size)
+    dataset, target = open_dataset(data, model), Output(Path(output), overwrite)
+    target.check_place(job_inputs(dataset, None))
+    size = chunk_size or default_chunk_size(dataset, _NOMINAL_WORKERS, runs_model=False)
+    array = lazy_array(dataset, input=input, axis=axis, chunk_size=size)
+    axis %= array.ndim
+    shape = array.shape[:axis] + array.shape[axis + 1 :]
+    with (
+        open_scheduler(scheduler, workers) as where,
+        open_draft(target, {"array": array.name}) as draft,
+    ):
+        if not draft.published:
+            if not (draft.path / "zarr.json").exists():
+                remove(draft.parts.folder)
+                with file_errors(output, "write"):
+                    packed_array.create(draft.path, array.shape, array.dtype, axis, size)
+            work = partial(store_chunk, draft.path, str(output), input, axis, shape)
+            job = Job("pack", "Packing", dataset, size, work, merge=None, finish=list)
+            execute(job, where, progress, draft.parts)
+            packed_array.tidy(draft.path)
+            draft.publish()
     return array

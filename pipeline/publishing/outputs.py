@@ -63,7 +63,7 @@ class Output:
         if not target.is_dir():
             return target.exists()
         if zarr_store.is_run_store(target):
-            return zarr_store.holds_runs(target)
+            return zarr_store.holds_runs(target) or (target / zarr_store.KEPT).exists()
         return any(target.iterdir())
 
     def check_replaceable(self) -> None:

@@ -1,6 +1,5 @@
 """Replace outputs safely: lock them, write each one aside, then rename them all."""
 
-import os
 import shutil
 import signal
 import threading
@@ -12,6 +11,7 @@ from filelock import FileLock, Timeout
 
 from calispan.pipeline.publishing.outputs import Output
 from calispan.tasks.core.errors import file_errors, log
+from calispan.tasks.formats.flushing import flush
 
 Writer = Callable[[Output, Path], None]
 
@@ -63,10 +63,27 @@ def stage(output: Output, path: Path, write: Writer) -> None:
         output.check_replaceable()  # Again: another job may have made it since this one began.
         remove(path)
         write(output, path)
-        for file in path.rglob("*") if path.is_dir() else [path]:
-            flush(file)
-        if output.target.exists():
-            shutil.copymode(output.target, path)
+        seal(output, path)
+
+
+def seal(output: Output, path: Path) -> None:
+    """Make what was written at `path` ready to take the output's place."""
+    flush_all(path)
+    if output.target.exists():
+        shutil.copymode(output.target, path)
+
+
+def flush_all(path: Path) -> None:
+    for file in path.rglob("*") if path.is_dir() else [path]:
+        flush(file)
+
+
+def stamp(path: Path) -> list[int]:
+    """What a rename keeps and any other change does not."""
+    if not path.exists():
+        return []
+    status = path.stat()
+    return [status.st_ino, status.st_size, status.st_mtime_ns]
 
 
 def commit(staged: dict[Output, Path]) -> None:
@@ -93,16 +110,6 @@ def remove(path: Path) -> None:
             shutil.rmtree(path)
         else:
             path.unlink()
-
-
-def flush(path: Path) -> None:
-    if path.is_dir() and os.name != "posix":
-        return
-    descriptor = os.open(path, os.O_RDONLY if os.name == "posix" else os.O_RDWR)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 @contextmanager

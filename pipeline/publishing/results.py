@@ -1,53 +1,19 @@
-"""Check and write result files, and merge them."""
+"""Check, read and write result files."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
-from functools import partial
 from os import PathLike
 from pathlib import Path
 
 from calispan.pipeline.publishing.outputs import Output, PathArg
-from calispan.pipeline.publishing.publish import publish
 from calispan.tasks.backends import ModelLike, load_model
 from calispan.tasks.core.errors import CalispanError
-from calispan.tasks.core.runs import Runs
-from calispan.tasks.formats.matching import check_same_model, merge_runs, name_tensors
+from calispan.tasks.core.runs import Runs, in_memory
+from calispan.tasks.formats.matching import check_same_model, name_tensors
 from calispan.tasks.formats.results import format_of, read_runs
+from calispan.tasks.statistics import OPTIONAL, flag_for
 
 Paths = PathArg | Iterable[PathArg]
 RunsLike = Runs | PathArg
-
-
-def merge(
-    runs: RunsLike | Iterable[RunsLike],
-    outputs: Paths = (),
-    *,
-    append: bool = False,
-    overwrite: bool = False,
-    recover: bool = False,
-) -> Runs:
-    """Join runs of one model in the order given, and write them to each output.
-
-    With `recover`, a cut-off OMMD file gives its whole runs.
-    """
-    sources = [runs] if isinstance(runs, Runs | str | PathLike) else list(runs)
-    if not sources:
-        raise CalispanError("There is nothing to merge. Give at least one result.")
-    targets = result_outputs(outputs, append, overwrite)
-    for output in targets:
-        output.check()
-    parts = [
-        source if isinstance(source, Runs) else read_runs(source, recover=recover)
-        for source in sources
-    ]
-    labels = [
-        f"result {position}" if isinstance(source, Runs) else str(source)
-        for position, source in enumerate(sources)
-    ]
-    merged = merge_runs(parts, labels)
-    merged = replace(merged, arrays=dict(merged.arrays))  # Loaded, as its store may be replaced.
-    publish(targets, partial(write_result, merged))
-    return merged
 
 
 def load_runs(runs: RunsLike, model: ModelLike | None) -> Runs:
@@ -90,12 +56,12 @@ def write_result(runs: Runs, output: Output, path: Path) -> None:
 
 
 def _check_joinable(output: Output, runs: Runs) -> None:
-    earlier = format_of(output.path).read(output.path)
-    dict(earlier.arrays)  # Loads a store's tables, to find any damage now.
+    earlier = in_memory(format_of(output.path).read(output.path))
     check_same_model(earlier, str(output.path), runs, "this job")
-    if output.is_store and bool(earlier.histograms) != bool(runs.histograms):
-        has, remedy = ("", "with") if earlier.histograms else ("no ", "without")
-        raise CalispanError(
-            f"{output.path}: has {has}histograms, and they must cover all of its runs or none. "
-            f"Record {remedy} --histograms, or use another store."
-        )
+    for name, option in OPTIONAL.items():
+        if output.is_store and (name in earlier.statistics) != (name in runs.statistics):
+            has, remedy = ("", "with") if name in earlier.statistics else ("no ", "without")
+            raise CalispanError(
+                f"{output.path}: has {has}{option.noun}, and they must cover all of its runs or "
+                f"none. Record {remedy} {flag_for(name)}, or use another store."
+            )

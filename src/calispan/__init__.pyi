@@ -7,6 +7,7 @@ from .pipeline.jobs.dump import dump as dump
 from .pipeline.jobs.estimate_ranges import estimate_ranges as estimate_ranges
 from .pipeline.jobs.export_ranges import export_ranges as export_ranges
 from .pipeline.jobs.inspect import inspect as inspect
+from .pipeline.jobs.merge import merge as merge
 from .pipeline.jobs.pack import lazy_array as lazy_array
 from .pipeline.jobs.pack import write_array as write_array
 from .pipeline.jobs.plan import Plan as Plan
@@ -15,7 +16,6 @@ from .pipeline.jobs.quantize import Quantization as Quantization
 from .pipeline.jobs.quantize import quantize as quantize
 from .pipeline.jobs.record import record as record
 from .pipeline.jobs.report import report as report
-from .pipeline.publishing.results import merge as merge
 from .pipeline.report.diagnosis import Diagnosis as Diagnosis
 from .tasks.backends import load_model as load_model
 from .tasks.core.errors import CalispanError as CalispanError

@@ -1,27 +1,64 @@
-"""The tasks that pack one chunk of one input, and store it."""
+"""Pack one chunk: one input into a Zarr array, or every input for ONE's HDF5."""
 
+from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
+from calispan.tasks.chunk.stopping import check_not_stopped
+from calispan.tasks.chunk.workbench import Workbench
 from calispan.tasks.core.errors import CalispanError
 from calispan.tasks.core.pack import pack
+from calispan.tasks.core.statistic import Arrays
 from calispan.tasks.datasets.dataset import Dataset
+from calispan.tasks.datasets.source import Sample
+from calispan.tasks.formats import packed_array
 
 
 def pack_chunk(chunk: Dataset, input: int, axis: int, shape: tuple[int, ...]) -> NDArray[Any]:
-    tensors = [sample.tensors[input] for sample in chunk.load()]
-    for sample, tensor in zip(chunk.samples, tensors, strict=True):
-        if tensor.shape != shape:
+    tensors = []
+    for index, sample in zip(chunk.samples, chunk.load(), strict=True):
+        check_not_stopped()
+        tensors.append(sample.tensors[input])
+        if tensors[-1].shape != shape:
             raise CalispanError(
-                f"{chunk.source.label}: sample {sample}, input {input} has shape {tensor.shape}, "
-                f"but the first sample has {shape}. Only samples of one shape can be packed."
+                f"{chunk.source.label}: sample {index}, input {input} has shape "
+                f"{tensors[-1].shape}, but the first sample has {shape}. "
+                "Only samples of one shape can be packed."
             )
     return pack(tensors, axis)
 
 
-def store_block(stored: Any, index: tuple[int, ...], block: NDArray[Any], axis: int) -> int:
-    """Write one whole chunk of a Zarr array, and return how many samples it held."""
-    if block.size:
-        stored.blocks[index] = block
-    return int(block.shape[axis])
+def store_chunk(
+    path: Path,
+    label: str,
+    input: int,
+    axis: int,
+    shape: tuple[int, ...],
+    bench: Workbench,
+    rows: range,
+    chunk: Dataset,
+) -> Arrays:
+    """The block goes into the array, so the result is only a mark that it is there."""
+    packed_array.write_block(path, label, axis, rows, pack_chunk(chunk, input, axis, shape))
+    return {}
+
+
+def pack_samples(raw: bool, bench: Workbench, rows: range, chunk: Dataset) -> Arrays:
+    """Each batch's files as "<batch>", and its inputs as "<batch>/<input>"."""
+    part = {}
+    for number, batch in enumerate(chunk.batches(raw)):
+        check_not_stopped()
+        part[str(number)] = np.array(batch.files, str)
+        part |= {f"{number}/{position}": block for position, block in enumerate(batch.blocks)}
+    return part
+
+
+def unpack_samples(inputs: int, parts: Iterable[Arrays]) -> Iterator[Sample]:
+    for part in parts:
+        for number in range(len(part) // (1 + inputs)):
+            blocks = [part[f"{number}/{position}"] for position in range(inputs)]
+            for row, file in enumerate(part[str(number)].tolist()):
+                yield Sample([block[row, ...] for block in blocks], file)

@@ -1,21 +1,21 @@
-"""Get one sample's exact extremes from a model, as cheaply as that sample allows."""
+"""Observe one sample in a model, as cheaply as that sample allows."""
 
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from calispan.tasks.backends import open_session
 from calispan.tasks.backends.protocol import Probes, Session
-from calispan.tasks.core.minmax import Extremes, exact_extremes, untrusted
+from calispan.tasks.core.minmax import untrusted
 from calispan.tasks.core.model import Loaded
+from calispan.tasks.core.statistic import Observation
 
 # After this many rebuilds, the exact session exposes every tensor and is never built again.
 _MAX_REBUILDS = 3
 
 
-class Observer:
+class Probe:
     """Runs a fast session, and an exact one for the samples that trip the guard.
 
     Both reduce in the graph, so a clean sample's result is the same from either. The exact one
@@ -23,31 +23,26 @@ class Observer:
     clean, so a model whose mask trips on every sample is not run twice.
     """
 
-    def __init__(self, loaded: Loaded, expose_all: bool = False) -> None:
-        self.model, self.expose_all, self._loaded = loaded.model, expose_all, loaded
+    def __init__(self, loaded: Loaded, expose_all: bool, shaped: bool) -> None:
+        self._loaded = loaded
         self._columns = range(len(loaded.model.tensors))
-        self._probes = Probes(frozenset(self._columns if expose_all else ()), True, False)
+        exposed = frozenset(self._columns if expose_all else ())
+        self._probes = Probes(exposed, reduce=True, shaped=shaped)
         self._fast = self._exact = self._current = open_session(loaded, self._probes)
         self._rebuilds = 0
 
-    def observe(
-        self, inputs: Sequence[NDArray[Any]]
-    ) -> tuple[NDArray[np.float32], dict[int, Extremes]]:
-        """Every column's plain minimum and maximum, and corrections for those that tripped."""
+    def observe(self, inputs: Sequence[NDArray[Any]]) -> Observation:
         while True:
             session = self._current
             session.run(inputs)
             reductions = session.reductions()
             tripped = untrusted(reductions)
-            if not tripped:
-                self._current = self._fast
-                return reductions, {}
-            self._current = self._exposing(tripped)
-            if self._current is session:
-                return reductions, {c: exact_extremes(session.tensor(c)) for c in tripped}
+            self._current = self._exposing(tripped) if tripped else self._fast
+            if not tripped or self._current is session:
+                doubtful = [(0, column) for column in tripped]
+                return Observation(1, reductions[:1], reductions[1:2], doubtful, self._values)
 
-    def tensor(self, column: int) -> NDArray[Any]:
-        """With `expose_all`, a tensor of the last sample. Drop it before the next one."""
+    def _values(self, sample: int, column: int) -> NDArray[Any]:
         return self._exact.tensor(column)
 
     def _exposing(self, columns: list[int]) -> Session:

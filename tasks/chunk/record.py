@@ -1,102 +1,123 @@
-"""The task that records one chunk: load, pack, run the model, reduce."""
+"""Record one chunk (load, pack, run the model, observe), and merge the chunks' results.
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import replace
-from typing import TYPE_CHECKING
+A result is flat arrays: "files", and "<statistic>/<name>" for each statistic's state.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cache, partial
+from typing import NamedTuple
 
 import numpy as np
 
-from calispan.tasks.chunk.probe import Observer
+from calispan.tasks.backends import read_graph
+from calispan.tasks.chunk.probe import Probe
+from calispan.tasks.chunk.running import running
 from calispan.tasks.chunk.stopping import check_not_stopped
-from calispan.tasks.chunk.workbench import worker_counter, worker_observer
-from calispan.tasks.core.errors import CalispanError
-from calispan.tasks.core.minmax import Extremes, exact_extremes, quick_extremes, untrusted
+from calispan.tasks.chunk.workbench import Workbench
+from calispan.tasks.core.minmax import quick_extremes, untrusted
 from calispan.tasks.core.model import Model
-from calispan.tasks.core.runs import EXTREMES, TABLES, Runs, blank_runs
-from calispan.tasks.core.tensors import input_tensor
+from calispan.tasks.core.runs import Runs, origins_of
+from calispan.tasks.core.statistic import Arrays, Collector, Observation, Statistic
+from calispan.tasks.core.tensors import Tensor, input_tensor
 from calispan.tasks.datasets.dataset import Batch, Dataset
-
-if TYPE_CHECKING:
-    from calispan.tasks.statistics.counting import Counter
+from calispan.tasks.statistics import statistic_named
 
 
-def unrecorded(dataset: Dataset, model: Model | None) -> Runs:
-    """The blank table that recording this dataset fills."""
-    label = dataset.source.label
+class _Tools(NamedTuple):
+    probe: Probe | None
+    collectors: dict[str, Collector]
+
+
+def observed_tensors(dataset: Dataset, model: Model | None) -> tuple[Tensor, ...]:
     if model:
-        return blank_runs(model.tensors, dataset.samples, label, model.digest)
-    tensors = [input_tensor(i, s) for i, s in enumerate(dataset.inputs) if s.dtype.kind == "f"]
-    return blank_runs(tensors, dataset.samples, label)
+        return model.tensors
+    return tuple(input_tensor(i, s) for i, s in enumerate(dataset.inputs) if s.dtype.kind == "f")
 
 
 def record_chunk(
-    chunk: Dataset, model: Model | None, content: bytes | None = None, histograms: bool = False
+    model: Model | None, statistics: Sequence[str], bench: Workbench, rows: range, chunk: Dataset
+) -> Arrays:
+    tensors = observed_tensors(chunk, model)
+    files: list[str] = []
+    with bench.borrowed("record", partial(_build, model, tensors, statistics, bench)) as tools:
+        for batch in chunk.batches():
+            if model and tools.probe:
+                seen = _in_model(tools.probe, model, chunk, batch, len(files))
+            else:
+                seen = _in_data(tensors, batch)
+            for observation in seen:
+                check_not_stopped()
+                for collector in tools.collectors.values():
+                    collector.add(observation)
+            files += batch.files
+        found = {name: collector.drain() for name, collector in tools.collectors.items()}
+    return {"files": np.array(files, str), **_flattened(found)}
+
+
+def merge_recorded(statistics: Sequence[str], parts: Iterable[Arrays]) -> Arrays:
+    parts = list(parts)
+    files = np.concatenate([part["files"] for part in parts])
+    return {"files": files, **_flattened({name: _merged(name, parts) for name in statistics})}
+
+
+def recorded_runs(
+    tensors: tuple[Tensor, ...],
+    statistics: Sequence[str],
+    samples: Sequence[int],
+    dataset: str,
+    model_digest: str,
+    parts: Iterable[Arrays],
 ) -> Runs:
-    runs = unrecorded(chunk, model)
-    observer = worker_observer(model, content, expose_all=histograms) if model else None
-    counter = worker_counter(len(runs.tensors)) if histograms else None
-    start = 0
-    for batch in chunk.batches():
-        check_not_stopped()
-        runs.arrays["file"][start : start + len(batch.files)] = batch.files
-        if observer:
-            _record_model(runs, start, batch, chunk, observer, counter)
-        else:
-            _record_data(runs, start, batch, counter)
-        start += len(batch.files)
-    for name in EXTREMES:
-        # Turns -0.0 into 0.0: which of the two a reduction returns depends on its order.
-        np.add(runs.arrays[name], 0, out=runs.arrays[name])
-    return replace(runs, histograms=counter.drain() if counter else None)
+    parts, origins = list(parts), origins_of(samples, dataset, model_digest)
+    origins["file"][:] = np.concatenate([part["files"] for part in parts])
+    return Runs(tensors, origins, {name: _merged(name, parts) for name in statistics})
 
 
-def _record_model(
-    runs: Runs,
-    start: int,
-    batch: Batch,
-    chunk: Dataset,
-    observer: Observer,
-    counter: "Counter | None",
-) -> None:
-    minima, maxima = runs.minima, runs.maxima
+def _build(
+    model: Model | None, tensors: Sequence[Tensor], statistics: Sequence[str], bench: Workbench
+) -> _Tools:
+    kinds = {name: statistic_named(name) for name in statistics}
+    loaded, probe = bench.loaded(model) if model else None, None
+    if loaded:
+        values = any(kind.needs_values for kind in kinds.values())
+        probe = Probe(loaded, values, shaped=any(kind.needs_shapes for kind in kinds.values()))
+    graph = cache(lambda: read_graph(loaded) if loaded else None)
+    return _Tools(probe, {name: kind.collector(tensors, graph) for name, kind in kinds.items()})
+
+
+def _in_model(
+    probe: Probe, model: Model, chunk: Dataset, batch: Batch, start: int
+) -> Iterator[Observation]:
     for offset in range(len(batch.files)):
-        check_not_stopped()
-        row = start + offset
-        with running(observer.model, chunk, chunk.samples[row]):
-            plain, corrections = observer.observe([block[offset, ...] for block in batch.blocks])
-        minima[row], maxima[row] = plain[0], plain[1]
-        for column, extremes in corrections.items():
-            _correct(runs, row, column, extremes)
-        if counter:
-            for column in range(len(runs.tensors)):
-                counter.add(column, observer.tensor(column))
+        with running(model, chunk, chunk.samples[start + offset]):
+            observation = probe.observe([block[offset, ...] for block in batch.blocks])
+        yield observation
 
 
-def _record_data(runs: Runs, start: int, batch: Batch, counter: "Counter | None") -> None:
-    rows = slice(start, start + len(batch.files))
-    for column, tensor in enumerate(runs.tensors):
-        block = batch.blocks[tensor.key.position]
-        plain = quick_extremes(block)
-        runs.minima[rows, column], runs.maxima[rows, column] = plain
-        for offset in untrusted(plain):
-            _correct(runs, start + offset, column, exact_extremes(block[offset, ...]))
-        if counter:
-            counter.add(column, block)
+def _in_data(tensors: Sequence[Tensor], batch: Batch) -> Iterator[Observation]:
+    blocks = [batch.blocks[tensor.key.position] for tensor in tensors]
+    plain = np.empty((2, len(batch.files), len(blocks)), np.float32)
+    doubtful = []
+    for column, block in enumerate(blocks):
+        plain[..., column] = ends = quick_extremes(block)
+        doubtful += [(sample, column) for sample in untrusted(ends)]
+    yield Observation(
+        len(batch.files), plain[0], plain[1], doubtful, lambda row, at: blocks[at][row, ...]
+    )
 
 
-def _correct(runs: Runs, row: int, column: int, extremes: Extremes) -> None:
-    for name, value in zip(TABLES, extremes, strict=True):
-        runs.arrays[name][row, column] = value
+def _flattened(statistics: Mapping[str, Statistic]) -> Arrays:
+    return {
+        f"{name}/{key}": values
+        for name, statistic in statistics.items()
+        for key, values in statistic.state().items()
+    }
 
 
-@contextmanager
-def running(model: Model, dataset: Dataset, sample: int) -> Iterator[None]:
-    """Name the sample when the runtime fails on it."""
-    try:
-        yield
-    except (RuntimeError, ValueError) as error:
-        raise CalispanError(
-            f"{dataset.source.label}: {model.label} failed on sample {sample}: "
-            f"{' '.join(str(error).split())} Check that sample's shapes and values."
-        ) from error
+def _merged(name: str, parts: Sequence[Arrays]) -> Statistic:
+    kind, prefix = statistic_named(name), f"{name}/"
+    states = (
+        {key.removeprefix(prefix): part[key] for key in part if key.startswith(prefix)}
+        for part in parts
+    )
+    return kind.merged(list(map(kind.from_state, states)))

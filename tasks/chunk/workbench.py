@@ -1,37 +1,53 @@
-"""What a worker thread builds once and keeps from one chunk to the next."""
+"""Workbench: a job's models, and the tools that its tasks build from them and use again.
 
-import threading
-from typing import TYPE_CHECKING
+It is a node of the job's graph. So Dask sends it to each worker once, and drops it, with every
+session that it holds, when the job ends in any way.
+"""
+
+import uuid
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, TypeVar
 
 from calispan.tasks.backends import with_content
-from calispan.tasks.chunk.probe import Observer
 from calispan.tasks.core.model import Loaded, Model
 
-if TYPE_CHECKING:
-    from calispan.tasks.statistics.counting import Counter
-
-_kept = threading.local()
+Tool = TypeVar("Tool")
+_residents: dict[str, "Workbench"] | None = None
 
 
-def worker_observer(model: Model, content: bytes | None, expose_all: bool) -> Observer:
-    """Without `content`, the model's file is read."""
-    observer: Observer | None = getattr(_kept, "observer", None)
-    if not observer or (observer.model.digest, observer.expose_all) != (model.digest, expose_all):
-        loaded = Loaded(model, content) if content else with_content(model)
-        observer = _kept.observer = Observer(loaded, expose_all)
-    return observer
+class Workbench:
+    def __init__(self, contents: Mapping[str, bytes], token: str = "") -> None:
+        """`contents` has models by their file's digest. Any other is read from its file."""
+        self._contents, self._token = contents, token or uuid.uuid4().hex
+        self._idle: dict[Hashable, list[Any]] = {}
+
+    def loaded(self, model: Model) -> Loaded:
+        content = self._contents.get(model.file_digest)
+        return with_content(model) if content is None else Loaded(model, content)
+
+    @contextmanager
+    def borrowed(self, name: Hashable, build: Callable[[], Tool]) -> Iterator[Tool]:
+        """A tool that no other thread is using. After a failure, it is not used again."""
+        idle = self._idle.setdefault(name, [])
+        try:
+            tool = idle.pop()
+        except IndexError:
+            tool = None
+        tool = build() if tool is None else tool
+        yield tool
+        idle.append(tool)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _arrive, (self._contents, self._token)
 
 
-def worker_counter(tensors: int) -> "Counter":
-    """An empty counter."""
-    from calispan.tasks.statistics.counting import Counter
-
-    counter: Counter | None = getattr(_kept, "counter", None)
-    if not counter or counter.tensors != tensors:
-        counter = _kept.counter = Counter(tensors)
-    counter.drain()  # A chunk that failed leaves its counts behind.
-    return counter
+def keep_workbenches() -> None:
+    """Call this in a process that lives for one job, and gets the workbench with every task."""
+    global _residents
+    _residents = {}
 
 
-def release_worker() -> None:
-    vars(_kept).clear()
+def _arrive(contents: Mapping[str, bytes], token: str) -> Workbench:
+    bench = Workbench(contents, token)
+    return bench if _residents is None else _residents.setdefault(token, bench)

@@ -14,9 +14,16 @@ log = logging.getLogger("calispan")
 class CalispanError(Exception):
     """Bad input or a failed job. The message names the file, the cause and the remedy."""
 
+    row = 0
+    """If a job's chunk raised it, that chunk's first row."""
+
 
 class ResourceError(CalispanError):
     """A disk, a network or a worker failed, so the same job may succeed on another try."""
+
+
+class InterruptedJobError(ResourceError):
+    """Part of a job's work was taken from it, and doing that again may be all that it needs."""
 
 
 class CalispanWarning(UserWarning):

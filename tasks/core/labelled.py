@@ -1,38 +1,32 @@
-"""Runs as an xarray Dataset, with the run store's names for everything."""
+"""Statistics as an xarray Dataset, with the run store's names for everything."""
 
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from calispan.tasks.core.errors import require
-from calispan.tasks.core.runs import ORIGINS, TABLES, Runs
-from calispan.tasks.formats.zarr_store import LazyArrays
-from calispan.tasks.statistics.histograms import bin_edges
+from calispan.tasks.core.statistic import Arrays, Statistic
+from calispan.tasks.core.tensors import Tensor
 
 
-def runs_to_xarray(runs: Runs) -> Any:
+def labelled(
+    tensors: Sequence[Tensor],
+    runs: NDArray[np.int64],
+    origins: Arrays,
+    statistics: Iterable[Statistic],
+) -> Any:
     xarray = require("xarray", "notebook")
-    if isinstance(runs.arrays, LazyArrays):
-        runs.arrays.check_whole()
-        stored = xarray.open_zarr(runs.arrays.path, consolidated=False, mask_and_scale=False)
-        tables = {name: stored[name].data for name in TABLES}
-    else:
-        tables = {name: runs.arrays[name] for name in TABLES}
-    tables["observed"] = ~np.isnan(tables["min"])
-    variables = {name: (("run", "tensor"), table) for name, table in tables.items()}
-    coordinates = {
-        "run": runs.indices,
-        "tensor": [tensor.label for tensor in runs.tensors],
-        **{name: ("run", runs.arrays[name]) for name in ORIGINS},
-        **{
-            name: ("tensor", [tensor.row()[name] for tensor in runs.tensors])
-            for name in ("key", "name", "op_type")
-        },
+    rows = [tensor.row() for tensor in tensors]
+    variables: dict[str, Any] = {}
+    coordinates: dict[str, Any] = {
+        "run": runs,
+        "tensor": [tensor.label for tensor in tensors],
+        **{name: ("run", values) for name, values in origins.items()},
+        **{name: ("tensor", [row[name] for row in rows]) for name in ("key", "name", "op_type")},
     }
-    if runs.histograms:
-        bins = runs.histograms.used_bins()
-        counts = runs.histograms.table(range(len(runs.tensors)), bins)
-        variables["histogram"] = (("tensor", "bin"), counts)
-        lower, upper = bin_edges(bins)
-        coordinates |= {"bin": bins, "bin_lower": ("bin", lower), "bin_upper": ("bin", upper)}
+    for statistic in statistics:
+        for name, (dimensions, values, is_coordinate) in statistic.variables(tensors).items():
+            (coordinates if is_coordinate else variables)[name] = (dimensions, values)
     return xarray.Dataset(variables, coordinates)

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 FLT_MAX = np.finfo(np.float32).max
 
 
-class Extremes(NamedTuple):
+class Exact(NamedTuple):
     """What one tensor held in one run. With no value left, min and max are NaN."""
 
     min: float
@@ -17,7 +17,7 @@ class Extremes(NamedTuple):
     masked: int
 
 
-def exact_extremes(values: NDArray[Any]) -> Extremes:
+def exact_extremes(values: NDArray[Any]) -> Exact:
     values = as_float32(values).reshape(-1)
     nonfinite = values.size - np.count_nonzero(np.isfinite(values))
     is_masked = values == -FLT_MAX
@@ -28,8 +28,8 @@ def exact_extremes(values: NDArray[Any]) -> Extremes:
         # Dropped, not left to fmin: that honours signalling NaNs on some processors.
         values = values[~np.isnan(values)]
     if not values.size:
-        return Extremes(np.nan, np.nan, int(nonfinite), int(masked))
-    return Extremes(np.fmin.reduce(values), np.fmax.reduce(values), int(nonfinite), int(masked))
+        return Exact(np.nan, np.nan, int(nonfinite), int(masked))
+    return Exact(np.fmin.reduce(values), np.fmax.reduce(values), int(nonfinite), int(masked))
 
 
 def quick_extremes(block: NDArray[Any]) -> NDArray[np.float32]:

@@ -1,26 +1,24 @@
-"""Runs: the table of per-sample extremes that every result format encodes."""
+"""Runs: what was observed in each sample, which every result format encodes."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections import ChainMap
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from calispan.tasks.core.errors import CalispanError, listing, plural
+from calispan.tasks.core.labelled import labelled
 from calispan.tasks.core.selection import Indices, Names, among, choose_tensors
+from calispan.tasks.core.statistic import Arrays, Statistic
 from calispan.tasks.core.tensors import Tensor
 from calispan.tasks.core.text_table import html_table, number, text_table
-from calispan.tasks.statistics.histograms import Histograms
 
 if TYPE_CHECKING:
     import xarray
 
-# One cell per run and tensor. A count of -1 means that the format did not keep it.
-EXTREMES = ("min", "max")
-COUNTS = ("nonfinite", "masked")
-TABLES = EXTREMES + COUNTS
-# One value per run.
 ORIGINS = ("sample", "dataset", "file", "model_digest")
 
 
@@ -29,9 +27,22 @@ class Runs:
     """A (min, max) for each run and tensor, in dataset order. A run is one sample."""
 
     tensors: tuple[Tensor, ...]
-    arrays: Mapping[str, NDArray[Any]]
-    histograms: Histograms | None = None
-    """Each tensor's values over all of these runs, if they were counted."""
+    origins: Arrays
+    """Where each run came from: one array for each of `ORIGINS`."""
+    statistics: Mapping[str, Statistic]
+    open_lazily: Callable[[], Arrays] | None = None
+    """For a whole run store, gives its arrays without loading them."""
+
+    @cached_property
+    def arrays(self) -> Arrays:
+        """Every array with an entry per run, by its name in the run store."""
+        tables: list[Any] = [self.origins, *(each.tables for each in self.statistics.values())]
+        return ChainMap(*tables)
+
+    @property
+    def histograms(self) -> Any:
+        """Each tensor's values over all of these runs, or None if they were not counted."""
+        return self.statistics.get("histograms")
 
     @property
     def minima(self) -> NDArray[np.float32]:
@@ -82,10 +93,13 @@ class Runs:
         op_type: Names = None,
         runs: Indices | slice | None = None,
     ) -> "Runs":
-        """The tensors that meet every condition, in the runs of these samples.
+        """The tensors that meet every condition, in some or all of the runs.
 
-        A name may also be a key. `pattern` is a shell wildcard. `runs` is a slice of places, or
-        sample indices such as [3, 17] or "40-45".
+        Args:
+            name: One or more names or keys.
+            pattern: One or more shell wildcards, such as "*conv*".
+            op_type: One or more operators, in any letter case.
+            runs: A slice of places, or sample indices such as [3, 17] or "40-45".
         """
         chosen = self
         if isinstance(runs, slice):
@@ -101,9 +115,11 @@ class Runs:
 
     def to_xarray(self) -> "xarray.Dataset":
         """The tables, labelled by run and tensor. Those of a run store stay lazy."""
-        from calispan.tasks.core.labelled import runs_to_xarray
-
-        return runs_to_xarray(self)
+        statistics = list(self.statistics.values())
+        if self.open_lazily:
+            stored = self.open_lazily()
+            statistics = [x.from_variables(stored) if x.tables else x for x in statistics]
+        return labelled(self.tensors, self.indices, self.origins, statistics)
 
     def rows(self) -> list[dict[str, Any]]:
         """Each tensor's extremes over all runs."""
@@ -130,35 +146,14 @@ class Runs:
         return html_table(repr(self)[1:-1], [tensor.row() for tensor in self.tensors])
 
 
-def blank_runs(
-    tensors: Sequence[Tensor],
-    samples: Sequence[int] | NDArray[np.int64],
-    dataset: str = "",
-    model_digest: str = "",
-) -> Runs:
-    """Runs with nothing observed yet, for their maker to fill in."""
-    shape = (len(samples), len(tensors))
-    arrays: dict[str, NDArray[Any]] = {"sample": np.array(samples, np.int64)}
-    arrays |= {name: np.full(shape, np.nan, np.float32) for name in EXTREMES}
-    arrays |= {name: np.zeros(shape, np.int32) for name in COUNTS}
+def origins_of(
+    samples: Sequence[int] | NDArray[np.int64], dataset: str, model_digest: str
+) -> dict[str, NDArray[Any]]:
+    origins: dict[str, NDArray[Any]] = {"sample": np.array(samples, np.int64)}
     for name, text in {"dataset": dataset, "file": "", "model_digest": model_digest}.items():
-        arrays[name] = np.empty(len(samples), object)
-        arrays[name].fill(text)  # One shared string; np.full would copy it for every run.
-    return Runs(tuple(tensors), arrays)
-
-
-def bare_runs(tensors: Sequence[Tensor], count: int, path: str, model_digest: str = "") -> Runs:
-    """Blank runs for ONE's formats, which keep neither counts nor origins."""
-    runs = blank_runs(tensors, np.arange(count), path, model_digest)
-    unknown = np.broadcast_to(np.int32(-1), runs.minima.shape)
-    return replace(runs, arrays={**runs.arrays, **dict.fromkeys(COUNTS, unknown)})
-
-
-def put_rows(target: Runs, start: int, part: Runs) -> None:
-    for name, values in part.arrays.items():
-        # Counts are nearly always zero, and pages that are never written take no memory.
-        if name not in COUNTS or values.any():
-            target.arrays[name][start : start + len(part)] = values
+        origins[name] = np.empty(len(samples), object)
+        origins[name].fill(text)  # One shared string; np.full would copy it for every run.
+    return origins
 
 
 def listed_rows(runs: Runs, listed: Indices) -> NDArray[np.bool_]:
@@ -167,46 +162,35 @@ def listed_rows(runs: Runs, listed: Indices) -> NDArray[np.bool_]:
 
 
 def take_rows(runs: Runs, rows: Any) -> Runs:
-    """Some of the runs. Histograms are sums over all of them, so a part has none."""
-    arrays = {name: values[rows] for name, values in runs.arrays.items()}
+    """These runs, in memory. A total over all runs is kept only if every run is."""
     whole = np.array_equal(np.sort(np.arange(len(runs))[rows]), np.arange(len(runs)))
-    return Runs(runs.tensors, arrays, runs.histograms if whole else None)
+    statistics = {}
+    for name, statistic in runs.statistics.items():
+        if part := statistic.of_runs(rows) or (statistic if whole else None):
+            statistics[name] = part
+    origins = {name: values[rows] for name, values in runs.origins.items()}
+    return Runs(runs.tensors, origins, statistics)
+
+
+def in_memory(runs: Runs) -> Runs:
+    """With every table loaded, so that damage is found now and the store may be replaced."""
+    return take_rows(runs, slice(None)) if runs.open_lazily else runs
 
 
 def take_columns(runs: Runs, columns: Sequence[int], tensors: Sequence[Tensor]) -> Runs:
     """These columns, as these tensors. Column -1 is one that was never observed."""
-    absent = np.less(columns, 0)
-    arrays = dict(runs.arrays)
-    for name in TABLES:
-        table = np.empty((len(runs), len(columns)), arrays[name].dtype)
-        if runs.tensors:
-            np.take(arrays[name], columns, axis=1, out=table, mode="wrap")
-        table[:, absent] = np.nan if name in EXTREMES else -1
-        arrays[name] = table
-    return Runs(tuple(tensors), arrays, runs.histograms and runs.histograms.take(columns))
+    statistics = {name: each.of_tensors(columns) for name, each in runs.statistics.items()}
+    return Runs(tuple(tensors), dict(runs.origins), statistics)
 
 
 def concatenate(parts: Sequence[Runs]) -> Runs:
-    """Join runs that have the same tensors. Histograms are kept only if every part has them."""
+    """Join runs that have the same tensors. A statistic is kept only if every part has it."""
     if len(parts) == 1:
         return parts[0]
-    whole = blank_runs(parts[0].tensors, np.concatenate([part.samples for part in parts]))
-    start = 0
-    for part in parts:
-        put_rows(whole, start, part)
-        start += len(part)
-    counted = [part.histograms for part in parts if part.histograms]
-    if len(counted) < len(parts):
-        return whole
-    return replace(whole, histograms=sum(counted, Histograms.empty()))
-
-
-def envelope(runs: Runs) -> Runs:
-    """One column per operator, spanning all of its outputs, as ONE's formats hold it."""
-    entries = [tensor.key.entry for tensor in runs.tensors]
-    firsts = [i for i, entry in enumerate(entries) if i == 0 or entry != entries[i - 1]]
-    arrays = dict(runs.arrays)
-    if len(firsts) < len(entries):
-        for name, combine in zip(TABLES, (np.fmin, np.fmax, np.maximum, np.maximum), strict=True):
-            arrays[name] = combine.reduceat(arrays[name], firsts, axis=1)
-    return Runs(tuple(Tensor(entries[i]) for i in firsts), arrays)
+    origins = {name: np.concatenate([part.origins[name] for part in parts]) for name in ORIGINS}
+    statistics = {
+        name: first.merged([part.statistics[name] for part in parts])
+        for name, first in parts[0].statistics.items()
+        if all(name in part.statistics for part in parts)
+    }
+    return Runs(parts[0].tensors, origins, statistics)

@@ -124,12 +124,15 @@ class Dataset:
         for index, sample in zip(self.samples, self.source.read(self.samples), strict=True):
             yield self._conform(index, sample)
 
-    def batches(self) -> Iterator[Batch]:
-        """Yield every sample, packed with its neighbours of the same shapes."""
+    def batches(self, raw: bool = False) -> Iterator[Batch]:
+        """Yield every sample, packed with its neighbours of the same shapes.
+
+        With `raw`, samples stay as they are stored.
+        """
         waiting: list[Sample] = []
         shapes: list[tuple[int, ...]] = []
         room = 0
-        for sample in self.load():
+        for sample in self.source.read(self.samples) if raw else self.load():
             if waiting and shapes != [tensor.shape for tensor in sample.tensors]:
                 yield _pack_batch(waiting)
                 waiting = []

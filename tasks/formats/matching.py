@@ -7,8 +7,10 @@ import numpy as np
 
 from calispan.tasks.core.errors import CalispanError, listing, warn
 from calispan.tasks.core.model import Model
-from calispan.tasks.core.runs import Runs, blank_runs, concatenate, take_columns
+from calispan.tasks.core.runs import Runs, concatenate, take_columns
 from calispan.tasks.core.tensors import Tensor, TensorKey
+from calispan.tasks.statistics import OPTIONAL
+from calispan.tasks.statistics.extremes import blank_runs
 
 _SKIPPED_BY_ONERT = ("IF", "WHILE", "SPLIT", "SPLIT_V", "TOPK_V2", "UNPACK")
 
@@ -16,9 +18,10 @@ _SKIPPED_BY_ONERT = ("IF", "WHILE", "SPLIT", "SPLIT_V", "TOPK_V2", "UNPACK")
 def merge_runs(parts: Sequence[Runs], labels: Sequence[str]) -> Runs:
     """Join runs of one model, in order. `labels` name the parts in errors."""
     aligned = align(parts, labels)
-    uncounted = [label for label, part in zip(labels, parts, strict=True) if not part.histograms]
-    if 0 < len(uncounted) < len(parts):
-        warn(f"The merged runs have no histograms, since {listing(uncounted)} had none.")
+    for name, option in OPTIONAL.items():
+        lacking = [x for x, part in zip(labels, parts, strict=True) if name not in part.statistics]
+        if 0 < len(lacking) < len(parts):
+            warn(f"The merged runs have no {option.noun}, since {listing(lacking)} had none.")
     return concatenate(aligned)
 
 

@@ -12,9 +12,10 @@ import numpy as np
 from h5py import h5d, h5g, h5o, h5p, h5s, h5t
 
 from calispan.tasks.core.errors import CalispanError
-from calispan.tasks.core.runs import Runs, bare_runs, envelope
+from calispan.tasks.core.runs import Runs
 from calispan.tasks.core.tensors import Tensor, TensorKey
 from calispan.tasks.formats.hdf5 import copy_into_hdf5, read_hdf5
+from calispan.tasks.statistics.extremes import bare_runs, envelope
 
 # ONE's tools ignore attributes of the root group.
 _DIGEST = "calispan_model_digest"

@@ -10,8 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from calispan.tasks.core.errors import CalispanError, file_errors, log, plural, warn
-from calispan.tasks.core.runs import Runs, bare_runs, envelope
+from calispan.tasks.core.runs import Runs
 from calispan.tasks.core.tensors import Tensor, TensorKey
+from calispan.tasks.statistics.extremes import bare_runs, envelope
 
 SUFFIXES = (".bin", ".ommd")
 MAGIC = b"DMMO"  # 0x4F4D4D44, little-endian.

@@ -2,21 +2,25 @@
 
 import json
 from collections.abc import Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from calispan.tasks.core.errors import CalispanError, file_errors
-from calispan.tasks.core.runs import ORIGINS, TABLES, Runs
+from calispan.tasks.core.errors import CalispanError, file_errors, require
+from calispan.tasks.core.lazy import Lazy
+from calispan.tasks.core.runs import ORIGINS, Runs
+from calispan.tasks.core.statistic import Arrays, Variable
 from calispan.tasks.core.tensors import Tensor, TensorKey
 from calispan.tasks.formats.matching import merge_runs
 from calispan.tasks.formats.zarr_io import zarr_errors
-from calispan.tasks.statistics.histograms import BINS, Histograms, bin_edges
+from calispan.tasks.statistics import ALWAYS, OPTIONAL, statistic_named
 
 VERSION = 1
-UNFINISHED = "unfinished"
+UNFINISHED, KEPT = "unfinished", "kept"
+"""The groups that hold a job's own work: until it is done, and for good."""
 _TENSOR_COLUMNS = ("key", "name", "op_type", "tensor_dtype", "rank")
 _CELLS_PER_CHUNK = 2**21
 
@@ -33,14 +37,19 @@ def read(path: Path) -> Runs:
                 f"{path}: is a version {found['calispan_version']} run store, but this calispan "
                 f"reads up to version {VERSION}. Upgrade calispan."
             )
+        if not holds_runs(folder) and found.get("finished"):
+            raise CalispanError(f"{path}: holds a comparison, not runs. Give a recording.")
         if not holds_runs(folder):
             raise CalispanError(
                 f"{path}: is unfinished, and holds no runs yet. Run its job again to resume it."
             )
         columns = [_load(folder, name).tolist() for name in _TENSOR_COLUMNS]
         tensors = [Tensor(TensorKey.parse(k), *rest) for k, *rest in zip(*columns, strict=True)]
-        histograms = _load_histograms(folder) if found.get("histograms") else None
-    return Runs(tuple(tensors), LazyArrays(folder.absolute()), histograms)
+        stored = _StoredArrays(folder.absolute())
+        names = [*ALWAYS, *(name for name in OPTIONAL if found.get(name))]
+        statistics = {name: statistic_named(name).from_variables(stored) for name in names}
+    origins = Lazy({name: partial(stored.__getitem__, name) for name in ORIGINS})
+    return Runs(tuple(tensors), origins, statistics, stored.open_lazily)
 
 
 def locate(path: Path) -> Path:
@@ -68,7 +77,14 @@ def holds_runs(path: Path) -> bool:
 
 
 def is_unfinished(path: Path) -> bool:
-    return (path / UNFINISHED).is_dir() and not attributes(path).get("finished")
+    working = any((path / name).is_dir() for name in (UNFINISHED, KEPT))
+    return working and not attributes(path).get("finished")
+
+
+def make_work_folder(folder: Path) -> None:
+    """It is an empty group, so that xarray passes it over."""
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "zarr.json").write_text('{"zarr_format": 3, "node_type": "group"}')
 
 
 def mark(path: Path, finished: bool) -> None:
@@ -78,41 +94,44 @@ def mark(path: Path, finished: bool) -> None:
     zarr.open_group(path, mode="a").attrs.put({**found, "finished": finished})
 
 
-class LazyArrays(Mapping[str, NDArray[Any]]):
+class _StoredArrays(Mapping[str, NDArray[Any]]):
+    """Loads each array when it is asked for, unless the store has been replaced since."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self._stamp = self._current_stamp()
-        self._loaded: dict[str, NDArray[Any]] = {}
 
     def __getitem__(self, name: str) -> NDArray[Any]:
-        if name not in TABLES + ORIGINS:
-            raise KeyError(name)
-        if name not in self._loaded:
-            self.check_unchanged()
-            with zarr_errors(self.path):
-                self._loaded[name] = _load(self.path, name)
-        return self._loaded[name]
+        self._check_unchanged()
+        with zarr_errors(self.path):
+            return _load(self.path, name)
 
     def __iter__(self) -> Iterator[str]:
-        return iter(TABLES + ORIGINS)
+        arrays = (path.parent for path in sorted(self.path.glob("*/zarr.json")))
+        return (path.name for path in arrays if path.name not in (UNFINISHED, KEPT))
 
     def __len__(self) -> int:
-        return len(TABLES + ORIGINS)
+        return len(list(iter(self)))
 
-    def check_whole(self) -> None:
-        """For a reader that goes to the store itself."""
-        self.check_unchanged()
+    def open_lazily(self) -> Arrays:
+        self._check_unchanged()
+        xarray = require("xarray", "notebook")
         with zarr_errors(self.path):
-            for name in TABLES:
-                _open(self.path, name)
+            opened = xarray.open_zarr(self.path, consolidated=False, mask_and_scale=False)
+        return Lazy({name: partial(self._whole, opened, name) for name in self})
 
-    def check_unchanged(self) -> None:
+    def _whole(self, opened: Any, name: str) -> Any:
+        with zarr_errors(self.path):
+            _open(self.path, name)
+            return opened[name].data
+
+    def _check_unchanged(self) -> None:
         if self._current_stamp() != self._stamp:
             raise CalispanError(f"{self.path}: changed after it was opened. Read it again.")
 
     def _current_stamp(self) -> int:
         with file_errors(self.path):
-            return (self.path / "min" / "zarr.json").stat().st_mtime_ns
+            return (self.path / "sample" / "zarr.json").stat().st_mtime_ns
 
 
 def _open(path: Path, name: str) -> Any:
@@ -130,70 +149,51 @@ def _load(path: Path, name: str) -> NDArray[Any]:
     return values.astype(object) if values.dtype.kind == "T" else values
 
 
-def _load_histograms(path: Path) -> Histograms:
-    bins, array = _load(path, "bin").astype(np.int64), _open(path, "histogram")
-    order, total = np.argsort(bins), Histograms.empty()
-    for start in range(0, array.shape[0], array.chunks[0]):
-        block = array[start : start + array.chunks[0]][:, order]
-        rows, places = np.nonzero(block)
-        total += Histograms((rows + start) * BINS + bins[order][places], block[rows, places])
-    return total
-
-
 def write(runs: Runs, path: Path) -> None:
     import zarr
 
     group = zarr.create_group(path)
-    for name in TABLES:
-        _store(group, name, runs.arrays[name], "run", "tensor")
-    _store(group, "observed", runs.observed, "run", "tensor")
-    for name in ORIGINS:
-        _store(group, name, runs.arrays[name], "run")
-    _store(group, "tensor", np.array([t.label for t in runs.tensors], object), "tensor")
-    for field, name in enumerate(_TENSOR_COLUMNS):
-        values = np.array([str(t.key) if field == 0 else t[field] for t in runs.tensors], object)
-        _store(group, name, values.astype(np.int32) if name == "rank" else values, "tensor")
-    found: dict[str, Any] = {"runs": len(runs), "coordinates": " ".join(ORIGINS + _TENSOR_COLUMNS)}
-    if runs.histograms:
-        _store_histograms(group, runs.histograms, len(runs.tensors))
-        found |= {"histograms": True, "coordinates": f"{found['coordinates']} bin_lower bin_upper"}
-    group.attrs.put(found)
+    group.attrs.put(write_arrays(runs, group))
     mark(path, finished=True)
 
 
-def _store_histograms(group: Any, histograms: Histograms, tensors: int) -> None:
-    bins = histograms.used_bins()
-    _store(group, "bin", bins.astype(np.uint16), "bin")
-    for name, edges in zip(("bin_lower", "bin_upper"), bin_edges(bins), strict=True):
-        _store(group, name, edges.astype(np.float32), "bin")
-    array = _create(group, "histogram", (tensors, len(bins)), np.int64, "tensor", "bin")
-    for start in range(0, tensors, array.chunks[0]):
-        columns = range(tensors)[start : start + array.chunks[0]]
-        array[start : columns.stop] = histograms.table(columns, bins)
+def write_arrays(runs: Runs, group: Any) -> dict[str, Any]:
+    """Returns the root attributes that make them count."""
+    coordinates = [*ORIGINS, *_TENSOR_COLUMNS]
+    for name in ORIGINS:
+        _store(group, name, Variable(("run",), runs.origins[name]))
+    rows = [(t.label, str(t.key), *t[1:]) for t in runs.tensors]
+    names = ("tensor", *_TENSOR_COLUMNS)
+    columns = {name: [row[field] for row in rows] for field, name in enumerate(names)}
+    for name, column in columns.items():
+        values = np.array(column, np.int32 if name == "rank" else object)
+        _store(group, name, Variable(("tensor",), values))
+    for statistic in runs.statistics.values():
+        for name, variable in statistic.variables(runs.tensors).items():
+            _store(group, name, variable)
+            if variable.is_coordinate and name not in variable.dimensions:
+                coordinates.append(name)
+    optional = {name: True for name in OPTIONAL if name in runs.statistics}
+    return {"runs": len(runs), "coordinates": " ".join(coordinates), **optional}
 
 
-def _store(group: Any, name: str, values: NDArray[Any], *dimensions: str) -> None:
-    dtype: Any = values.dtype
-    if values.dtype == object:  # File names need not be valid UTF-8.
-        values = np.array([x.encode(errors="backslashreplace").decode() for x in values], object)
-        dtype = str
-    _create(group, name, values.shape, dtype, *dimensions)[...] = values
-
-
-def _create(group: Any, name: str, shape: tuple[int, ...], dtype: Any, *dimensions: str) -> Any:
+def _store(group: Any, name: str, variable: Variable) -> None:
     from zarr.codecs import ZstdCodec
 
-    others = [max(1, length) for length in shape[1:]]
-    rows = max(1, min(shape[0], _CELLS_PER_CHUNK // int(np.prod(others))))
-    return group.create_array(
+    values, is_text = variable.values, variable.values.dtype == object
+    if is_text:  # File names need not be valid UTF-8.
+        values = np.array([x.encode(errors="backslashreplace").decode() for x in values], object)
+    others = [max(1, length) for length in values.shape[1:]]
+    rows = max(1, min(len(values), _CELLS_PER_CHUNK // int(np.prod(others))))
+    group.create_array(
         name,
-        shape=shape,
-        dtype=dtype,
+        shape=values.shape,
+        dtype=str if is_text else values.dtype,
         chunks=(rows, *others),
         compressors=ZstdCodec(level=1, checksum=True),
-        dimension_names=dimensions,
+        dimension_names=variable.dimensions,
         config={"write_empty_chunks": True},
-    )
+    )[...] = values
 
 
 def append(runs: Runs, existing: Path, path: Path) -> None:

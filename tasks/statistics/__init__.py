@@ -1,1 +1,27 @@
-"""What is observed in tensors, one module per Statistic."""
+"""The list of statistics. Each is the class `STATISTIC` in the module of its name."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:  # The command line reads this list, and must start without NumPy.
+    from calispan.tasks.core.statistic import Statistic
+
+
+class Option(NamedTuple):
+    noun: str
+    help: str
+
+
+ALWAYS = ("extremes",)
+OPTIONAL = {
+    "histograms": Option("histograms", "Also count all values"),
+}
+
+
+def statistic_named(name: str) -> "type[Statistic]":
+    found: type[Statistic] = import_module(f"{__name__}.{name}").STATISTIC
+    return found
+
+
+def flag_for(name: str) -> str:
+    return f"--{name.replace('_', '-')}"

@@ -1,16 +1,18 @@
 """Count values into histograms, in a compiled loop that releases the GIL."""
 
 import mmap
-from collections.abc import Callable
 from typing import Any
 
-import numba
 import numpy as np
 from numpy.typing import NDArray
 
 from calispan.tasks.core.minmax import as_float32
-from calispan.tasks.statistics.histograms import BINS, NEGATIVE, Histograms
+from calispan.tasks.statistics.compiling import compiled
 
+Cells = tuple[NDArray[np.int64], NDArray[np.int64]]
+"""Rising cells, and their counts."""
+
+_BINS, _NEGATIVE = 2**16, 2**15  # A bin is a float's top 16 bits, of which the first is its sign.
 # Adding to one counter again and again stalls the processor, and half of a ReLU's values are
 # zero. So each bin has several counters, which neighbouring values use in turn.
 _LANES = 4
@@ -26,12 +28,11 @@ class Counter:
     """One thread's counts for every tensor."""
 
     def __init__(self, tensors: int) -> None:
-        self.tensors = tensors
         # Few bins are ever used. Unlike NumPy's huge pages, a plain map takes memory only there.
-        memory = mmap.mmap(-1, tensors * BINS * _LANES * 4, access=mmap.ACCESS_COPY)
-        self._tables = np.frombuffer(memory, np.uint32).reshape(tensors, BINS * _LANES)
+        memory = mmap.mmap(-1, tensors * _BINS * _LANES * 4, access=mmap.ACCESS_COPY)
+        self._tables = np.frombuffer(memory, np.uint32).reshape(tensors, _BINS * _LANES)
         self._pending = [0] * tensors
-        self._spilled = Histograms.empty()
+        self._spilled: list[Cells] = []
 
     def add(self, column: int, values: NDArray[Any]) -> None:
         bits = as_float32(values).ravel().view(np.uint32)
@@ -40,22 +41,14 @@ class Counter:
             self._spilled = self.drain()
         self._pending[column] += _count(bits, self._tables[column])
 
-    def drain(self) -> Histograms:
-        """Everything counted since the last call."""
-        found = Histograms(*_drain(self._tables, np.array(self._pending, np.int64)))
-        found = found + self._spilled if len(self._spilled.cells) else found
-        self._pending, self._spilled = [0] * self.tensors, Histograms.empty()
+    def drain(self) -> list[Cells]:
+        """Everything counted since the last call, in parts to be added up."""
+        found = [*self._spilled, _drain(self._tables, np.array(self._pending, np.int64))]
+        self._pending, self._spilled = [0] * len(self._pending), []
         return found
 
 
-def _compiled(function: Callable[..., Any]) -> Any:
-    try:
-        return numba.njit(function, nogil=True, cache=True)
-    except RuntimeError:  # No folder is writable, as in some containers.
-        return numba.njit(function, nogil=True)
-
-
-@_compiled
+@compiled
 def _count(bits: Any, table: Any) -> int:
     """Returns how many values are now in the table that were not before."""
     mask_bin = (_MASK_BITS >> 16) * _LANES
@@ -71,7 +64,7 @@ def _count(bits: Any, table: Any) -> int:
     return counted
 
 
-@_compiled
+@compiled
 def _drain(tables: Any, pending: Any) -> tuple[Any, Any]:
     """Empty the tables, reading outwards from 1.0 only until every value is accounted for."""
     blocks = tables.reshape(len(tables), 2, _NOT_FINITE + 1, _BINS_PER_EXPONENT * _LANES)
@@ -90,14 +83,14 @@ def _drain(tables: Any, pending: Any) -> tuple[Any, Any]:
     lanes = tables.reshape(-1, _LANES)
     for block in np.flatnonzero(used):
         for cell in range(block * _BINS_PER_EXPONENT, (block + 1) * _BINS_PER_EXPONENT):
-            count = _take(lanes, cell) + (0 if cell % BINS else _take(lanes, cell + NEGATIVE))
+            count = _take(lanes, cell) + (0 if cell % _BINS else _take(lanes, cell + _NEGATIVE))
             if count and block & _NOT_FINITE != _NOT_FINITE:
                 cells[filled], counts[filled] = cell, count
                 filled += 1
     return cells[:filled].copy(), counts[:filled].copy()
 
 
-@_compiled
+@compiled
 def _take(lanes: Any, cell: int) -> int:
     count = 0
     for lane in range(_LANES):

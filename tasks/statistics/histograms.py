@@ -4,16 +4,18 @@ A value's bin is the top 16 bits of its float32 form: the sign, the exponent and
 fraction. NaN, infinities and -FLT_MAX are not counted, and -0.0 counts as 0.0.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from calispan.tasks.core.graph import Graph
+from calispan.tasks.core.statistic import Arrays, Observation, Statistic, Variable
+from calispan.tasks.core.tensors import Tensor
+
 BINS = 2**16
-NEGATIVE = 2**15
-"""The sign's bit in a bin's number."""
 
 
 class Distribution(NamedTuple):
@@ -31,40 +33,68 @@ class Histograms:
     cells: NDArray[np.int64]
     counts: NDArray[np.int64]
 
-    @classmethod
-    def empty(cls) -> "Histograms":
-        return cls(np.zeros(0, np.int64), np.zeros(0, np.int64))
+    needs_values: ClassVar[bool] = True
+    needs_shapes: ClassVar[bool] = False
 
-    def __add__(self, other: "Histograms") -> "Histograms":
-        cells = np.concatenate([self.cells, other.cells])
-        order = np.argsort(cells, kind="stable")  # On two sorted halves, this is one merge.
-        cells, counts = cells[order], np.concatenate([self.counts, other.counts])[order]
+    @property
+    def tables(self) -> Arrays:
+        return {}
+
+    @classmethod
+    def collector(
+        cls, tensors: Sequence[Tensor], graph: Callable[[], Graph | None]
+    ) -> "_Collector":
+        return _Collector(len(tensors))
+
+    @classmethod
+    def merged(cls, parts: Sequence[Self]) -> Self:
+        cells = np.concatenate([part.cells for part in parts])
+        order = np.argsort(cells, kind="stable")  # On sorted parts, this only merges.
+        cells, counts = cells[order], np.concatenate([part.counts for part in parts])[order]
         firsts = np.flatnonzero(np.diff(cells, prepend=-1))
-        return Histograms(cells[firsts], np.add.reduceat(counts, firsts))
+        return cls(cells[firsts], np.add.reduceat(counts, firsts))
+
+    def of_runs(self, rows: Any) -> None:
+        return None
+
+    def of_tensors(self, columns: Sequence[int]) -> Self:
+        parts = [self.of(column) for column in columns] or [self.of(-1)]
+        cells = [bins + column * BINS for column, (bins, _) in enumerate(parts)]
+        return type(self)(np.concatenate(cells), np.concatenate([counts for _, counts in parts]))
+
+    def state(self) -> Arrays:
+        return {"cells": self.cells, "counts": self.counts}
+
+    @classmethod
+    def from_state(cls, state: Arrays) -> Self:
+        return cls(state["cells"], state["counts"])
+
+    def variables(self, tensors: Sequence[Tensor]) -> dict[str, Variable]:
+        """A table over the bins that some tensor uses, in rising order of value."""
+        bins = np.flatnonzero(np.bincount(self.cells % BINS, minlength=1))
+        bins = bins[np.argsort(bin_edges(bins)[0])]
+        places = np.zeros(BINS, int)
+        places[bins] = np.arange(len(bins))
+        table = np.zeros((len(tensors), len(bins)), np.int64)
+        table[self.cells // BINS, places[self.cells % BINS]] = self.counts
+        lower, upper = bin_edges(bins)
+        return {
+            "histogram": Variable(("tensor", "bin"), table),
+            "bin": Variable(("bin",), bins.astype(np.uint16), is_coordinate=True),
+            "bin_lower": Variable(("bin",), lower.astype(np.float32), is_coordinate=True),
+            "bin_upper": Variable(("bin",), upper.astype(np.float32), is_coordinate=True),
+        }
+
+    @classmethod
+    def from_variables(cls, stored: Arrays) -> Self:
+        table, bins = stored["histogram"], stored["bin"]
+        columns, places = np.nonzero(table)
+        return cls.merged([cls(columns * BINS + bins[places], table[columns, places])])
 
     def of(self, column: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """One tensor's occupied bins, and their counts."""
         start, stop = np.searchsorted(self.cells, [column * BINS, (column + 1) * BINS])
         return self.cells[start:stop] % BINS, self.counts[start:stop]
-
-    def take(self, columns: Sequence[int]) -> "Histograms":
-        """These columns, numbered anew. Column -1 is an empty one."""
-        parts = [self.of(column) for column in columns] or [self.of(-1)]
-        cells = [bins + column * BINS for column, (bins, _) in enumerate(parts)]
-        return Histograms(np.concatenate(cells), np.concatenate([counts for _, counts in parts]))
-
-    def used_bins(self) -> NDArray[np.intp]:
-        """The bins that some tensor uses, in rising order of value."""
-        bins = np.flatnonzero(np.bincount(self.cells % BINS, minlength=1))
-        return bins[np.argsort(bin_edges(bins)[0])]
-
-    def table(self, columns: Sequence[int], bins: NDArray[np.intp]) -> NDArray[np.int64]:
-        """These columns by these bins, which must include all that they use."""
-        places = np.zeros(BINS, int)
-        places[bins] = np.arange(len(bins))
-        part, table = self.take(columns), np.zeros((len(columns), len(bins)), np.int64)
-        table[part.cells // BINS, places[part.cells % BINS]] = part.counts
-        return table
 
     def distribution(self, column: int, minimum: float, maximum: float) -> Distribution:
         """The tensor's exact extremes narrow its outermost bins."""
@@ -73,6 +103,24 @@ class Histograms:
         order = np.argsort(lower)
         lower, upper = (np.clip(edges[order], minimum, maximum) for edges in (lower, upper))
         return Distribution(lower, upper, counts[order])
+
+
+class _Collector:
+    def __init__(self, tensors: int) -> None:
+        from calispan.tasks.statistics.counting import Counter  # Numba is slow to import.
+
+        self._counter, self._columns = Counter(tensors), range(tensors)
+
+    def add(self, observation: Observation) -> None:
+        for sample in range(observation.samples):
+            for column in self._columns:
+                self._counter.add(column, observation.values(sample, column))
+
+    def drain(self) -> Histograms:
+        return Histograms.merged([Histograms(*part) for part in self._counter.drain()])
+
+
+STATISTIC: type[Statistic] = Histograms
 
 
 def bin_edges(bins: NDArray[Any]) -> tuple[NDArray[np.float64], NDArray[np.float64]]:

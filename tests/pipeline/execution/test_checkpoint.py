@@ -1,7 +1,6 @@
 import os
 import resource
 import shutil
-import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -14,7 +13,7 @@ import calispan
 from calispan.pipeline.jobs import plan as planning
 from calispan.tasks.formats.results import format_of
 from tests import models
-from tests.helpers import ROOT, random_samples, refused, snapshot, warned, write_dataset
+from tests.helpers import ROOT, die, random_samples, refused, snapshot, warned, write_dataset
 
 OUTPUTS = ["runs.bin", "runs.zarr", "runs.h5"]
 RECORD = "calispan.pipeline.jobs.plan.record_chunk"
@@ -27,22 +26,14 @@ def command(folder, *flags):
     return ["record", "calib.h5", "--model", "cnn.tflite", "--chunk-size", "4", *outputs, *flags]
 
 
-def die(where, count, arguments, how="SIGKILL"):
-    script = Path(__file__).with_name("dying_job.py")
-    line = [sys.executable, script, where, str(count), how, *arguments, "--workers", "1"]
-    done = subprocess.run(line, capture_output=True, text=True)
-    assert done.returncode == (-signal.SIGKILL if how == "SIGKILL" else 130), done.stderr
-    return done
-
-
 @pytest.fixture
 def recorded(monkeypatch, cnn, calib):
     """The size of each chunk that this process records."""
     sizes, original = [], planning.record_chunk
 
-    def counting(chunk, *others):
-        sizes.append(len(chunk))
-        return original(chunk, *others)
+    def counting(*arguments):
+        sizes.append(len(arguments[-1]))
+        return original(*arguments)
 
     monkeypatch.setattr(planning, "record_chunk", counting)
     return sizes
@@ -82,7 +73,9 @@ def test_a_killed_job_resumes_to_the_same_bytes(
 def test_any_flag_resumes_and_earlier_runs_stay(flags, recorded, cli):
     cli(*command("out", "--limit", "3"))
     die(RECORD, 9, command("out", "--append"))
-    assert "Resuming: 28 of 37" in cli(*command("out", *flags, "--chunk-size", "3")).err
+    recorded.clear()
+    said = cli(*command("out", *flags, "--chunk-size", "3")).err
+    assert sum(recorded) <= 13 and f"Resuming: {38 - sum(recorded)} of 37" in said
     for name in OUTPUTS:
         assert len(calispan.read_runs(f"out/{name}")) == 40
 
@@ -117,28 +110,62 @@ def test_a_damaged_chunk_is_redone(recorded, cli):
     assert snapshot("killed") == snapshot("whole")
 
 
-@pytest.mark.parametrize(
-    ("damaged", "redone"), [("", 15), ("20-21.counts", 16), ("histograms", 31), ("3-4", 31)]
-)
-def test_histograms_count_each_sample_once(damaged, redone, recorded, cli):
+@pytest.mark.parametrize("damaged", [False, True])
+def test_merged_parts_replace_their_chunks_and_count_each_sample_once(damaged, recorded, cli):
     cli(*command("whole", "--histograms"))
     die(RECORD, 23, command("killed", "--histograms", "--chunk-size", "1"))
-    assert len(list(Path("killed").rglob("*.counts.npz"))) == 22 - 16
+    sizes = {p: len(range(*map(int, p.stem.split("-")))) for p in Path("killed").rglob("*.npz")}
+    assert len(sizes) < sum(sizes.values()) == 22
+    widest = max(sizes, key=sizes.get)
     if damaged:
-        next(Path("killed").rglob(f"{damaged}.npz")).write_bytes(b"")
+        widest.write_bytes(b"")
     assert "in its options" in cli(*command("killed"), status=1).err
     recorded.clear()
     cli(*command("killed", "--histograms"))
-    assert sum(recorded) == redone
+    assert sum(recorded) == 15 + damaged * sizes[widest]
     assert snapshot("killed") == snapshot("whole")
 
 
-def test_a_released_unfinished_store_resumes(recorded):
+def test_a_kill_between_a_merge_and_its_tidying_counts_nothing_twice(recorded, cli):
+    cli(*command("whole", "--histograms"))
+    drop = "calispan.tasks.formats.saved_parts:SavedParts.drop"
+    die(drop, 2, command("killed", "--histograms", "--chunk-size", "1"))
+    cli(*command("killed", "--histograms"))
+    assert snapshot("killed") == snapshot("whole")
+
+
+def record_released(store):
+    calispan.record(np.arange(40, dtype="f4").reshape(20, 2), None, store, histograms=True)
+
+
+@pytest.mark.parametrize(
+    ("release", "damaged", "redone"),
+    [
+        ("v1-unfinished", "", 3),
+        ("v1-unfinished", "16-17.counts", 4),
+        ("v1-unfinished", "histograms", 19),
+        ("v1-unfinished", "3-4", 19),
+        ("v1-unfinished-layout-2", "", 3),
+    ],
+)
+def test_a_released_unfinished_store_resumes(release, damaged, redone, recorded):
+    shutil.copytree(ROOT / f"tests/released/runs-{release}.zarr", "old.zarr")
+    if damaged:
+        next(Path("old.zarr").rglob(f"{damaged}.npz")).write_bytes(b"")
+    record_released("old.zarr")
+    assert sum(recorded) == redone
+    record_released("new.zarr")
+    assert snapshot("old.zarr") == snapshot("new.zarr")
+
+
+def test_chunks_that_shared_a_released_sum_are_lost_together(recorded, monkeypatch):
     shutil.copytree(ROOT / "tests/released/runs-v1-unfinished.zarr", "old.zarr")
-    samples = np.arange(40, dtype="f4").reshape(20, 2)
-    calispan.record(samples, None, "old.zarr", histograms=True)
-    assert sum(recorded) == 3
-    calispan.record(samples, None, "new.zarr", histograms=True)
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr("calispan.pipeline.jobs.record.execute", lambda *_: 1 / 0)
+        record_released("old.zarr")
+    next(Path("old.zarr").glob("*/parts-*/0-1.npz")).unlink()
+    record_released("old.zarr")
+    record_released("new.zarr")
     assert snapshot("old.zarr") == snapshot("new.zarr")
 
 

@@ -1,49 +1,26 @@
-"""A real scheduler and real workers, all on this machine's loopback address."""
+"""How a job copes with a cluster's faults."""
 
-import json
 import shutil
 import socket
-import subprocess
-import sys
 import time
-from contextlib import ExitStack
+from contextlib import contextmanager
 from pathlib import Path
+from unittest.mock import Mock
 
 import dask
 import distributed
 import pytest
 
 import calispan
-from calispan.pipeline.jobs import collecting
+from calispan.pipeline.execution import cluster as clusters
+from calispan.pipeline.execution import executor, progress
+from tests.cluster import open_cluster
 from tests.helpers import entries, random_samples, refused, write_dataset
-
-LOCAL = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
-
-
-class Cluster(ExitStack):
-    def start(self, program, *arguments, before=""):
-        script = f"{before}\nfrom distributed.cli.dask_{program} import main; main()"
-        command = [sys.executable, "-c", script, *LOCAL, "--scheduler-file", "s.json", *arguments]
-        process = self.enter_context(subprocess.Popen(command, stderr=subprocess.DEVNULL))
-        self.callback(process.kill)
-        return process
-
-    def add_worker(self, before=""):
-        return self.start("worker", "--no-nanny", "--nthreads", "1", before=before)
-
-    def wait_for(self, workers):
-        with distributed.Client(self.address, set_as_default=False) as client:
-            client.wait_for_workers(workers, timeout=60)
 
 
 @pytest.fixture
 def cluster():
-    with Cluster() as cluster:
-        cluster.scheduler = cluster.start("scheduler", "--port", "0")
-        while not Path("s.json").exists() or not Path("s.json").read_text().endswith("}"):
-            assert cluster.scheduler.poll() is None
-            time.sleep(0.05)
-        cluster.address = json.loads(Path("s.json").read_text())["address"]
+    with open_cluster() as cluster:
         yield cluster
 
 
@@ -54,14 +31,14 @@ def impatient():
 
 
 def on_first_result(monkeypatch, action):
-    original, pending = collecting.put_rows, [action]
+    pending = [action]
 
-    def put_rows(*arguments):
-        if pending:
-            pending.pop()()
-        original(*arguments)
+    @contextmanager
+    def show_progress(*arguments):
+        with progress.show_progress(*arguments) as advance:
+            yield lambda count: (pending and pending.pop()(), advance(count))
 
-    monkeypatch.setattr(collecting, "put_rows", put_rows)
+    monkeypatch.setattr(executor, "show_progress", show_progress)
 
 
 def test_a_worker_dies_and_the_bytes_are_the_same(cluster, cnn, cli, monkeypatch):
@@ -76,33 +53,48 @@ def test_a_worker_dies_and_the_bytes_are_the_same(cluster, cnn, cli, monkeypatch
     assert Path("far.bin").read_bytes() == Path("local.bin").read_bytes()
 
 
-def test_histograms_from_a_cluster_equal_local_ones(cluster, cnn, calib):
-    cluster.add_worker()
-    cluster.add_worker()
-    local = calispan.record(calib, cnn, histograms=True).histograms
-    calispan.record(
-        calib, cnn, "far.zarr", histograms=True, chunk_size=1, scheduler=cluster.address
-    )
-    far = calispan.read_runs("far.zarr").histograms
-    assert local.counts.sum() > 0
-    assert far.cells.tolist() == local.cells.tolist()
-    assert far.counts.tolist() == local.counts.tolist()
+@pytest.mark.parametrize("outputs", [["far.bin"], ["far.bin", "far.zarr"]])
+def test_a_job_outlives_the_restart_of_its_only_worker(outputs, cluster, cnn, monkeypatch):
+    worker, data = cluster.add_worker(), write_dataset("x.h5", random_samples(300, (1, 8, 8, 3)))
+    calispan.record(data, cnn, "local.bin")
+    cluster.wait_for(1)
+
+    def restart_after_a_long_run():
+        # The wait for a worker must count from its loss, however long the job has run.
+        real = time.monotonic
+        monkeypatch.setattr(
+            clusters, "time", Mock(monotonic=lambda: real() + 999, sleep=time.sleep)
+        )
+        worker.kill()
+        cluster.add_worker()
+
+    on_first_result(monkeypatch, restart_after_a_long_run)
+    calispan.record(data, cnn, outputs, chunk_size=1, scheduler=cluster.address)
+    assert worker.poll() is not None
+    assert Path("far.bin").read_bytes() == Path("local.bin").read_bytes()
+
+
+def test_a_job_outlives_the_restart_of_the_whole_cluster(cnn, monkeypatch):
+    data, options = random_samples(300, (1, 8, 8, 3)), {"n_workers": 1, "threads_per_worker": 1}
+    expected = entries(calispan.record(data, cnn))
+    with distributed.Client(host="127.0.0.1", dashboard_address=None, **options) as client:
+        on_first_result(monkeypatch, client.restart)
+        assert entries(calispan.record(data, cnn, "runs.zarr", chunk_size=1)) == expected
 
 
 def test_the_callers_client_is_used_and_needs_no_model_file(cluster, cnn, calib, monkeypatch):
     cluster.add_worker()
     expected = entries(calispan.record(calib, cnn))
-    original = calispan.Plan.chunk_graph
+    original = clusters.Cluster.compute
 
     def then_hide_model(*arguments):
-        try:
-            return original(*arguments)
-        finally:
-            shutil.move(cnn, "hidden")
+        shutil.move(cnn, "hidden")
+        return original(*arguments)
 
-    monkeypatch.setattr(calispan.Plan, "chunk_graph", then_hide_model)
+    monkeypatch.setattr(clusters.Cluster, "compute", then_hide_model)
     with distributed.Client(cluster.address):
         assert entries(calispan.record(calib, cnn)) == expected
+    assert Path("hidden").exists()
 
 
 @pytest.mark.parametrize(

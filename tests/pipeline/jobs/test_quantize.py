@@ -169,10 +169,10 @@ def test_compare_refuses_an_unrelated_model(cnn, calib, tmp_path):
 
 
 def test_a_model_that_does_not_run_is_not_published(cnn, calib, monkeypatch):
-    def broken(dataset, reference, candidates, *_):
-        return [calispan.CalispanError("it cannot load.")] * len(candidates)
+    def broken(*_):
+        return [calispan.CalispanError("it cannot load.")]
 
-    monkeypatch.setattr("calispan.pipeline.jobs.quantize.score_models", broken)
+    monkeypatch.setattr("calispan.pipeline.jobs.compare.output_scores", broken)
     with refused("no working model came out.*it cannot load"):
         calispan.quantize(calib, cnn, "q.tflite", method="minmax")
     assert not Path("q.tflite").exists()

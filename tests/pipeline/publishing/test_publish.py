@@ -17,7 +17,7 @@ from tests.helpers import f32, refused, snapshot, write_dataset
 
 @pytest.fixture
 def no_work(monkeypatch):
-    monkeypatch.setattr(recording, "Collector", lambda *_: pytest.fail("the work began"))
+    monkeypatch.setattr(recording, "_run", lambda *_: pytest.fail("the work began"))
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import pytest
 import calispan
 from calispan.tasks.backends import backend_for, derived, open_session, read_graph, with_content
 from calispan.tasks.backends.protocol import Probes
-from calispan.tasks.chunk import probe as observer
+from calispan.tasks.chunk import probe
 from calispan.tasks.core.graph import Kind
 from calispan.tasks.core.precision import Precision
 from tests import models
@@ -73,8 +73,8 @@ def test_a_sum_that_overflows_changes_nothing(chain):
 
 def test_sessions_are_built_once_per_worker(chain, monkeypatch):
     built = []
-    real = observer.open_session
-    monkeypatch.setattr(observer, "open_session", lambda *a: built.append(a) or real(*a))
+    real = probe.open_session
+    monkeypatch.setattr(probe, "open_session", lambda *a: built.append(a) or real(*a))
     model = chain()
     calispan.record(write_dataset("x.h5", f32([[1, 2, 3, 4]]) * 20), model, workers=1, chunk_size=2)
     assert len(built) == 1

@@ -1,6 +1,6 @@
 from collections import Counter as Tally
+from dataclasses import replace
 from itertools import pairwise
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,7 +14,7 @@ from calispan.tasks.statistics import counting
 from calispan.tasks.statistics.counting import Counter
 from calispan.tasks.statistics.histograms import BINS, Histograms
 from tests import models
-from tests.helpers import FLT_MAX, ROOT, random_samples, refused, snapshot, warned
+from tests.helpers import FLT_MAX, ROOT, random_samples, warned
 
 any_floats = arrays("u4", st.integers(0, 2500)).map(lambda bits: bits.view("f4")) | arrays(
     "f4", st.integers(0, 40), elements=st.floats(width=32) | st.just(-FLT_MAX)
@@ -25,7 +25,15 @@ def counted(*parts):
     counter = Counter(1)
     for values in parts:
         counter.add(0, values)
-    return counter.drain()
+    return drained(counter)
+
+
+def drained(counter):
+    return Histograms.merged([Histograms(*part) for part in counter.drain()])
+
+
+def total(*parts):
+    return Histograms.merged(parts)
 
 
 def as_dict(histograms):
@@ -47,11 +55,11 @@ def test_merging_is_exact_associative_and_free_of_order(x, y, z):
     a, b, c = counted(x), counted(y), counted(z)
     whole = expected(np.concatenate([x, y, z]))
     for merged in (
-        (a + b) + c,
-        a + (b + c),
-        c + a + b,
+        total(total(a, b), c),
+        total(a, total(b, c)),
+        total(c, a, b),
         counted(z, x, y),
-        counted(y) + counted(x, z),
+        total(counted(y), counted(x, z)),
     ):
         assert as_dict(merged) == whole
 
@@ -67,9 +75,8 @@ def test_every_value_lies_in_a_narrow_bin(values):
 @pytest.mark.parametrize("count", [2**24, 2**32, 2**53])
 def test_counts_do_not_saturate(count):
     one = calispan.record(np.ones((1, 1)), histograms=True)
-    many = calispan.Runs(
-        one.tensors, one.arrays, Histograms(one.histograms.cells, np.array([count]))
-    )
+    counts = Histograms(one.histograms.cells, np.array([count]))
+    many = replace(one, statistics={**one.statistics, "histograms": counts})
     calispan.merge(many, "many.zarr")
     calispan.merge(one, "many.zarr", append=True)
     assert calispan.read_runs("many.zarr").histograms.counts.tolist() == [count + 1]
@@ -97,16 +104,6 @@ def test_every_tensor_is_counted_and_extremes_stay_the_same(build, tmp_path):
     np.testing.assert_array_equal([runs.minima, runs.maxima], [plain.minima, plain.maxima])
 
 
-def test_the_store_is_the_same_on_any_schedule(cnn, calib):
-    ways = [("sync", 1, 37), ("threads", 3, 1), ("processes", 2, 5)]
-    for name, workers, size in ways:
-        options = {"scheduler": name, "workers": workers, "chunk_size": size}
-        calispan.record(calib, cnn, f"{name}.zarr", histograms=True, **options)
-    calispan.merge(calispan.plan(calib, cnn, histograms=True).graph.compute(), "graph.zarr")
-    for name in ("threads", "processes", "graph"):
-        assert snapshot(f"{name}.zarr") == snapshot("sync.zarr")
-
-
 def test_xarray_reads_them_and_released_stores_open():
     calispan.record(np.array([[-1, 0, 0, 2]], "f4"), None, "h.zarr", histograms=True)
     for path in ("h.zarr", ROOT / "tests/released/runs-v1-histograms.zarr"):
@@ -122,17 +119,9 @@ def test_a_tensor_with_no_finite_value_has_an_empty_histogram():
     assert calispan.estimate_ranges("h.zarr", method="mse").flags == ["unobserved"]
 
 
-def test_histograms_cover_all_runs_or_none(calib, cli):
+def test_methods_that_need_histograms_say_how_to_get_them(calib, cli):
     cli("record", calib, "--histograms", "-o", "with.zarr")
     cli("record", calib, "-o", "without.zarr")
-    assert "Add -o" in cli("record", calib, "--histograms", "-o", "x.bin", status=2).err
-    assert not Path("x.bin").exists()
-    with refused("Record with --histograms"):
-        calispan.record(calib, None, "with.zarr", append=True)
-    with refused("Record without --histograms"):
-        calispan.record(calib, None, "without.zarr", append=True, histograms=True)
-    with warned("without.zarr had none"):
-        assert calispan.merge(["with.zarr", "without.zarr"]).histograms is None
     assert "--histograms -o" in cli("ranges", "without.zarr", "--method", "mse", status=1).err
     excluding = ["ranges", "with.zarr", "--method", "entropy", "--exclude", 3]
     assert "record --exclude" in cli(*excluding, status=1).err
@@ -144,5 +133,5 @@ def test_counts_move_to_64_bits_before_a_lane_could_overflow(monkeypatch):
     for _ in range(50):
         counter.add(1, np.full(40, 1.0, np.float32))
         assert counter._tables.sum() <= 100
-    assert counter.drain().of(1)[1].tolist() == [2000]
-    assert counter.drain().cells.size == 0
+    assert drained(counter).of(1)[1].tolist() == [2000]
+    assert drained(counter).cells.size == 0

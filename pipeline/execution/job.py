@@ -1,0 +1,70 @@
+"""Job: work in chunks, described so that one executor can run it anywhere and resume it."""
+
+import hashlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+from calispan.tasks.chunk.workbench import Workbench
+from calispan.tasks.core.errors import CalispanError, ResourceError
+from calispan.tasks.core.model import Loaded, Model
+from calispan.tasks.core.statistic import Arrays
+from calispan.tasks.datasets.dataset import Dataset
+
+Result = TypeVar("Result", covariant=True)
+Fingerprint = Mapping[str, str]
+"""Everything that decides a job's result, part by part. Chunks and workers do not."""
+
+
+@dataclass(frozen=True, eq=False)
+class Job(Generic[Result]):
+    """Each chunk of rows gives a *part*: some named arrays. The functions must pickle."""
+
+    name: str
+    activity: str
+    """What the progress bar calls it."""
+    rows: Dataset | Sequence[Any]
+    chunk_size: int
+    work: Callable[[Workbench, range, Any], Arrays]
+    """From a chunk's places and its rows to its part."""
+    merge: Callable[[Iterable[Arrays]], Arrays] | None
+    """From consecutive parts to one. Without it, they stay apart."""
+    finish: Callable[[Iterable[Arrays]], Result]
+    """From the parts that are left, in order, to the result."""
+    models: Sequence[Model | Loaded] = ()
+    """Those that `work` gets from the workbench."""
+    identity: str = ""
+    """Names the tasks. Without it, they differ from those of every other job."""
+    unit: str = "samples"
+    needs_processes: bool = False
+    """Whether threads would only take turns."""
+
+    def shared_paths(self) -> list[Path]:
+        """What every worker must be able to see."""
+        data = self.rows.source.paths() if isinstance(self.rows, Dataset) else ()
+        weights = (path for m in self.models if isinstance(m, Model) for path in m.weight_files)
+        return [*islice(data, 1), *weights]
+
+
+def token_of(*values: object) -> str:
+    """A short name for a fingerprint's items, or for other plain values."""
+    return hashlib.sha256(repr(list(values)).encode()).hexdigest()[:16]
+
+
+def job_token(fingerprint: Fingerprint) -> str:
+    return token_of(*sorted(fingerprint.items()))
+
+
+def differences(first: Fingerprint, second: Fingerprint) -> str:
+    return " and ".join(key for key in first if second.get(key) != first[key])
+
+
+def is_bad_input(error: BaseException) -> bool:
+    """Bad input fails every try, and mending it makes another job, so its work is of no use."""
+    return isinstance(error, CalispanError) and not isinstance(error, ResourceError)
+
+
+def note_resumable(error: BaseException, place: str) -> None:
+    error.add_note(f"Finished chunks are saved {place}. Run the same command again to resume.")

@@ -1,0 +1,71 @@
+"""Run a quantized model in its float model's place."""
+
+from collections.abc import Collection, Sequence
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from calispan.tasks.backends import backend_for, open_session
+from calispan.tasks.backends.protocol import Probes
+from calispan.tasks.chunk.running import running
+from calispan.tasks.chunk.stopping import check_not_stopped
+from calispan.tasks.core.errors import CalispanError, plural
+from calispan.tasks.core.model import Loaded, Model
+from calispan.tasks.core.tensors import InputSpec
+from calispan.tasks.datasets.dataset import Dataset
+
+_REMEDY = "Compare a quantized model with the float model that it was made from."
+
+
+class Runner:
+    """Runs a model on the reference's inputs, and gives outputs in the reference's order."""
+
+    def __init__(self, loaded: Loaded, reference: Model, names: Collection[str]) -> None:
+        self._model = model = loaded.model
+        ours, theirs = ([spec.name for spec in each.inputs] for each in (model, reference))
+        self._inputs = _order(ours, theirs, "input", model, reference)
+        self._outputs = _order(reference.outputs, model.outputs, "output", reference, model)
+        for spec, position in zip(model.inputs, self._inputs, strict=True):
+            _check_same_shape(spec, reference.inputs[position], model, reference)
+        kinds = [reference.inputs[position].dtype.kind for position in self._inputs]
+        floats = [i for i, kind in enumerate(kinds) if kind == "f"]
+        view = backend_for(model.format).float_view(loaded, floats, names)
+        self.columns = view.columns
+        self._session = open_session(view.loaded, Probes(frozenset(view.columns.values())))
+
+    def run(self, chunk: Dataset, row: int, inputs: Sequence[NDArray[Any]]) -> Self:
+        check_not_stopped()
+        with running(self._model, chunk, chunk.samples[row]):
+            self._session.run([inputs[position] for position in self._inputs])
+        return self
+
+    def outputs(self) -> list[NDArray[Any]]:
+        outputs = self._session.outputs()
+        return [np.asarray(outputs[position]) for position in self._outputs]
+
+    def tensor(self, name: str) -> NDArray[Any]:
+        return self._session.tensor(self.columns[name])
+
+
+def _check_same_shape(ours: InputSpec, theirs: InputSpec, model: Model, reference: Model) -> None:
+    """LiteRT would resize the input without a word, and score a network that never existed."""
+    axes = zip(ours.shape, theirs.shape, strict=False)
+    if len(ours.shape) != len(theirs.shape) or any(a and b and a != b for a, b in axes):
+        raise CalispanError(
+            f"{model.label} takes {ours.shape_text}, but {reference.label} takes "
+            f"{theirs.shape_text}. {_REMEDY}"
+        )
+
+
+def _order(
+    wanted: Sequence[str], given: Sequence[str], noun: str, first: Model, second: Model
+) -> list[int]:
+    """Where `given` has each of `wanted`: by name if the names are the same, else by position."""
+    if len(wanted) != len(given):
+        raise CalispanError(
+            f"{first.label} has {plural(len(wanted), noun)}, but {second.label} has {len(given)}. "
+            + _REMEDY
+        )
+    by_name = set(wanted) == set(given) and len(set(given)) == len(given)
+    return [given.index(name) if by_name else i for i, name in enumerate(wanted)]

@@ -1,0 +1,80 @@
+"""Statistic: something observed in a model's tensors, which can be merged and stored."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple, Protocol, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from calispan.tasks.core.graph import Graph
+from calispan.tasks.core.tensors import Tensor
+
+Arrays = Mapping[str, NDArray[Any]]
+
+
+class Observation(NamedTuple):
+    """What consecutive samples of one shape left in the observed tensors."""
+
+    samples: int
+    minima: NDArray[np.float32]
+    """Samples by tensors, from plain reductions."""
+    maxima: NDArray[np.float32]
+    doubtful: Sequence[tuple[int, int]]
+    """The (sample, column) pairs whose reductions met NaN, an infinity, -FLT_MAX or nothing."""
+    values: Callable[[int, int], NDArray[Any]]
+    """One sample's values in one column. They last only until the next observation."""
+
+
+class Variable(NamedTuple):
+    """One array of the run store, and of the xarray Dataset."""
+
+    dimensions: tuple[str, ...]
+    values: NDArray[Any]
+    is_coordinate: bool = False
+
+
+class Collector(Protocol):
+    """One thread's running count. It is used again for that thread's next chunk."""
+
+    def add(self, observation: Observation) -> None: ...
+
+    def drain(self) -> "Statistic":
+        """Everything added since the last call."""
+
+
+class Statistic(Protocol):
+    """A frozen result for some runs. Its bytes must not depend on how they were grouped."""
+
+    needs_values: ClassVar[bool]
+    """Whether it reads every tensor's values, and not only the doubtful ones."""
+    needs_shapes: ClassVar[bool]
+
+    @property
+    def tables(self) -> Arrays:
+        """Its arrays of runs by tensors. A total over all runs has none."""
+
+    @classmethod
+    def collector(cls, tensors: Sequence[Tensor], graph: Callable[[], Graph | None]) -> Collector:
+        """`graph` reads the model, if there is one, for a statistic that needs it."""
+
+    @classmethod
+    def merged(cls, parts: Sequence[Self]) -> Self:
+        """Of the runs of all parts, in that order."""
+
+    def of_runs(self, rows: Any) -> Self | None:
+        """Of these runs only, or None if it cannot give runs back."""
+
+    def of_tensors(self, columns: Sequence[int]) -> Self:
+        """Of these columns, numbered anew. Column -1 is one that was never observed."""
+
+    def state(self) -> Arrays:
+        """A compact form, which goes from one task to the next and into checkpoints."""
+
+    @classmethod
+    def from_state(cls, state: Arrays) -> Self: ...
+
+    def variables(self, tensors: Sequence[Tensor]) -> dict[str, Variable]:
+        """The form that users see. Names must differ from those of other statistics."""
+
+    @classmethod
+    def from_variables(cls, stored: Arrays) -> Self: ...

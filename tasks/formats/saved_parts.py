@@ -1,0 +1,90 @@
+"""The results that workers save, so that a killed job can go on from them."""
+
+import re
+import uuid
+import zipfile
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from calispan.tasks.core.errors import InterruptedJobError, file_errors
+from calispan.tasks.core.statistic import Arrays
+
+_NAME = re.compile(r"(\d+)-(\d+)\.npz")
+_TIED = "tied.npz"
+
+
+@dataclass(frozen=True)
+class SavedParts:
+    """A folder with one file per part, named by the rows that it covers."""
+
+    folder: Path
+    label: str
+    """The output that messages name."""
+
+    def save(self, rows: range, part: Arrays) -> None:
+        self._write(self._path(rows), part)
+
+    def has(self, rows: range) -> bool:
+        return self._path(rows).exists()
+
+    def load(self, rows: range) -> Arrays:
+        part = read_arrays(self._path(rows))
+        if part is None:
+            raise InterruptedJobError(
+                f"{self.label}: part of this job's saved work vanished while it ran. "
+                "Make sure that nothing else removes files there."
+            )
+        return part
+
+    def drop(self, parts: Iterable[range]) -> None:
+        with file_errors(self.label, "write"):
+            for rows in parts:
+                self._path(rows).unlink(missing_ok=True)
+
+    def tie(self, rows: Iterable[int]) -> None:
+        """These rows share one total, so if any of them is lost, all must be done again."""
+        self._write(self.folder / _TIED, {"rows": np.fromiter(rows, np.int64)})
+
+    def settle(self, count: int) -> list[range]:
+        """The parts to go on from, in order. Damaged and overlapping ones are removed."""
+        with file_errors(self.label, "write"):
+            self.folder.mkdir(parents=True, exist_ok=True)
+            names = [_NAME.fullmatch(path.name) for path in self.folder.iterdir()]
+        # Widest first, since a merge may have been killed before it removed its parts.
+        found = sorted((range(int(m[1]), int(m[2])) for m in names if m), key=len, reverse=True)
+        covered, kept = np.zeros(count, bool), set()
+        for rows in found:
+            free = rows.stop <= count and not covered[rows.start : rows.stop].any()
+            if free and read_arrays(self._path(rows)) is not None:
+                covered[rows.start : rows.stop] = True
+                kept.add(rows)
+        tied = self.folder / _TIED
+        broken = tied.exists() and not ((x := read_arrays(tied)) and covered[x["rows"]].all())
+        self.drop(rows for rows in found if broken or rows not in kept)
+        if broken:
+            tied.unlink()
+        return [] if broken else sorted(kept, key=lambda rows: rows.start)
+
+    def _path(self, rows: range) -> Path:
+        return self.folder / f"{rows.start}-{rows.stop}.npz"
+
+    def _write(self, path: Path, arrays: Arrays) -> None:
+        partial = self.folder / f".{uuid.uuid4().hex}.npz"
+        with file_errors(self.label, "write"):
+            try:
+                np.savez(partial, **arrays)  # type: ignore[arg-type]
+                partial.replace(path)
+            finally:
+                partial.unlink(missing_ok=True)
+
+
+def read_arrays(path: Path) -> Arrays | None:
+    """None if a machine died before the file reached the disk; the zip's checksums tell."""
+    try:
+        with path.open("rb") as file:
+            return dict(np.load(file))
+    except (OSError, ValueError, EOFError, zipfile.BadZipFile):
+        return None
