@@ -83,6 +83,7 @@ def plan(
     model: ModelLike | None = None,
     *,
     histograms: bool = False,
+    per_channel: bool = False,
     chunk_size: int | None = None,
     workers: int | None = None,
 ) -> Plan:
@@ -92,6 +93,7 @@ def plan(
         data: A Dataset, or anything that `open_dataset` takes.
         model: The float model. Without one, the dataset's own tensors are recorded.
         histograms: Also count all values.
+        per_channel: Also keep each channel's minimum, maximum, mean and variance.
         chunk_size: Samples per task. By default it follows their size, and `workers`.
         workers: How many workers to plan for. By default, the cores available.
     """
@@ -105,5 +107,5 @@ def plan(
             "Give --model to record the tensors that it computes."
         )
     chunk_size = chunk_size or default_chunk_size(dataset, workers, bool(loaded))
-    asked = {"histograms": histograms}
+    asked = {"histograms": histograms, "per_channel": per_channel}
     return Plan(dataset, loaded, chunk_size, tuple(name for name in asked if asked[name]))

@@ -33,6 +33,7 @@ def record(
     outputs: Paths = (),
     *,
     histograms: bool = False,
+    per_channel: bool = False,
     append: bool = False,
     overwrite: bool = False,
     chunk_size: int | None = None,
@@ -49,6 +50,7 @@ def record(
         model: The float model. Without one, the dataset's own tensors are recorded.
         outputs: Files to write the runs to. Each one's suffix picks its format.
         histograms: Also count all values. Of the formats, only a .zarr store keeps them.
+        per_channel: Also keep each channel's minimum, maximum, mean and variance, likewise.
         append: Add the runs to existing outputs.
         overwrite: Replace existing outputs.
         chunk_size: Samples per task. By default it follows their size, and the workers.
@@ -64,7 +66,12 @@ def record(
         output.check_place(job_inputs(dataset, model))
     with open_scheduler(scheduler, workers, use_current_client=True) as where:
         planned = plan(
-            dataset, model, histograms=histograms, chunk_size=chunk_size, workers=where.workers
+            dataset,
+            model,
+            histograms=histograms,
+            per_channel=per_channel,
+            chunk_size=chunk_size,
+            workers=where.workers,
         )
         if any(output.is_store for output in targets):
             runs = _record_resumably(planned, targets, where, progress)

@@ -4,14 +4,14 @@ from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from calispan.tasks.core.errors import CalispanError, listing, plural
 from calispan.tasks.core.labelled import labelled
-from calispan.tasks.core.selection import Indices, Names, among, choose_tensors
+from calispan.tasks.core.selection import Indices, Names, among, choose_tensors, find_tensor
 from calispan.tasks.core.statistic import Arrays, Statistic
 from calispan.tasks.core.tensors import Tensor
 from calispan.tasks.core.text_table import html_table, number, text_table
@@ -20,6 +20,16 @@ if TYPE_CHECKING:
     import xarray
 
 ORIGINS = ("sample", "dataset", "file", "model_digest")
+
+
+class Channels(NamedTuple):
+    """One tensor's figures over all runs, with an entry per channel. NaN if no value counted."""
+
+    axis: int | None
+    minima: NDArray[np.float32]
+    maxima: NDArray[np.float32]
+    means: NDArray[np.float64]
+    variances: NDArray[np.float64]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -84,6 +94,21 @@ class Runs:
     def named(self) -> bool:
         """Whether `tensors` come from a model, and are not just the keys that a file held."""
         return bool(self.tensors and self.tensors[0].op_type)
+
+    def channels(self, name: str) -> Channels:
+        """One tensor's `axis`, and its `minima`, `maxima`, `means` and `variances` along it.
+
+        Args:
+            name: The tensor's name or key.
+        """
+        per_channel: Any = self.statistics.get("per_channel")
+        if not per_channel:
+            raise CalispanError(
+                "These runs have no per-channel figures. Only a whole recording has them: record "
+                "with per_channel=True, or with --per-channel and a .zarr output."
+            )
+        found: Channels = per_channel.of(find_tensor(self.tensors, name))
+        return found
 
     def select(
         self,

@@ -15,6 +15,7 @@ class Option(NamedTuple):
 ALWAYS = ("extremes",)
 OPTIONAL = {
     "histograms": Option("histograms", "Also count all values"),
+    "per_channel": Option("per-channel figures", "Also keep each channel's extremes and moments"),
 }
 
 
