@@ -1,9 +1,17 @@
+import ast
+import inspect
 import os
+import re
 import shutil
 import subprocess
 import sys
+import textwrap
 import zipfile
+from dataclasses import dataclass
+from functools import reduce
 from pathlib import Path
+
+import pytest
 
 import calispan
 from tests.helpers import ROOT
@@ -34,8 +42,33 @@ def test_the_wheel_holds_the_whole_tree_and_runs_the_demo(tmp_path):
     assert done.stdout.decode().split() == [str(tmp_path / "site/calispan/__init__.py"), "400"]
 
 
-def test_every_public_name_is_documented():
-    manual = (ROOT / "docs/api.md").read_text()
-    for name in calispan.__all__:
-        assert getattr(calispan, name).__doc__
-        assert f"`{name}" in manual
+def own_docstring(value):
+    """`__doc__` will not do: a dataclass without a docstring is given its signature as one."""
+    return ast.get_docstring(ast.parse(textwrap.dedent(inspect.getsource(value))).body[0])
+
+
+def test_a_generated_docstring_does_not_count():
+    @dataclass
+    class Bare:
+        field: int
+
+    assert Bare.__doc__ and not own_docstring(Bare)
+
+
+MANUAL = (ROOT / "docs/api.md").read_text()
+METHODS = [
+    f"{owner}.{method}"
+    for owner, members in re.findall(r"^\| `([A-Z]\w+)` \| (.*)", MANUAL, re.M)
+    for method in re.findall(r"`(\w+)\(", members)
+    if method != "len"
+]
+
+
+@pytest.mark.parametrize("name", [*calispan.__all__, *METHODS])
+def test_every_public_name_and_parameter_is_documented(name):
+    value = reduce(getattr, name.split("."), calispan)
+    docstring, mention = own_docstring(value), f"`{name.split('.')[-1]}"
+    assert docstring and mention in MANUAL
+    if inspect.isfunction(value) or name == "Preprocessing":
+        parameters = [x for x in inspect.signature(value).parameters if x != "self"]
+        assert re.findall(r"^    (\w+): \S", docstring, re.M) == parameters

@@ -20,7 +20,12 @@ _RESULTS = ("minmax.bin", "minmax.h5", "minmax.zarr")
 
 
 def demo(folder: PathArg = "calispan-demo", *, progress: bool = False) -> Runs:
-    """Write a model and 400 Fashion-MNIST images to `folder`, calibrate there, and report."""
+    """Write a model and 400 Fashion-MNIST images to `folder`, calibrate there, and report.
+
+    Args:
+        folder: Where the files go. Only the demo's own are replaced.
+        progress: Show progress on standard error.
+    """
     folder = Path(folder)
     model = (files(__name__) / _MODEL).read_bytes()
     with (files(__name__) / "fashion_samples.npz").open("rb") as file:

@@ -21,7 +21,10 @@ def diagnose(
 ) -> Diagnosis:
     """Find tensors at risk and outlier samples, and say whether there is enough data.
 
-    `against` is another recording of the same model, to check for drift.
+    Args:
+        runs: A recording, or its file.
+        model: The recorded model, which names the tensors of ONE's formats.
+        against: Another recording of the same model, to check for drift.
     """
     model = None if model is None else load_model(model)
     loaded, drift = load_runs(runs, model), None

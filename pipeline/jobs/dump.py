@@ -21,7 +21,15 @@ def dump(
     sample: int = 0,
     overwrite: bool = False,
 ) -> list[NamedTensor]:
-    """One sample's float inputs and operator outputs, by name, and in nnkit's HDF5 layout."""
+    """One sample's float inputs and operator outputs, by name, and in nnkit's HDF5 layout.
+
+    Args:
+        data: A Dataset, or anything that `open_dataset` takes.
+        model: The float model.
+        output: An .h5 file to write them to, if any.
+        sample: The sample's original index.
+        overwrite: Replace an existing output.
+    """
     model = load_model(model)
     dataset = open_dataset(data, model)
     target = None

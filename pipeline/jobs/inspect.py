@@ -25,7 +25,13 @@ Summary = dict[str, Any]
 def inspect(
     path: PathArg | Dataset, model: ModelLike | None = None, *, group: str = "value"
 ) -> Summary:
-    """What a file holds, ready for JSON. Its "kind" says which other keys there are."""
+    """What a file holds, ready for JSON. Its "kind" says which other keys there are.
+
+    Args:
+        path: A dataset, model or result file, or a Dataset.
+        model: A model that names a result's tensors, or that a dataset is checked against.
+        group: The group or array that holds a dataset's samples.
+    """
     if isinstance(path, Dataset):
         return {"path": path.source.label, **_dataset(path)}
     path = Path(path)

@@ -20,7 +20,15 @@ def report(
     against: RunsLike | None = None,
     overwrite: bool = False,
 ) -> Diagnosis:
-    """Write the findings of `diagnose`, with plots and a table of tensors, as one web page."""
+    """Write the findings of `diagnose`, with plots and a table of tensors, as one web page.
+
+    Args:
+        runs: A recording, or its file.
+        model: The recorded model, which names the tensors of ONE's formats.
+        output: A name that ends in .html.
+        against: Another recording of the same model, to check for drift.
+        overwrite: Replace an existing output.
+    """
     require_suffix(output, (".html", ".htm"), "a report is a web page")
     model = None if model is None else load_model(model)
     files = [Path(given) for given in (runs, against) if not isinstance(given, Runs | None)]

@@ -44,6 +44,7 @@ class Diagnosis:
         return self._outliers.rows
 
     def to_dict(self) -> dict[str, Any]:
+        """Everything as plain data, as `diagnose --json` prints it."""
         return {
             "runs": len(self.runs),
             "findings": [finding._asdict() for finding in self.findings],
@@ -76,7 +77,11 @@ class Diagnosis:
         return plots.drift(self.drift, self.runs)
 
     def plot_histogram(self, tensor: str) -> "Figure":
-        """One tensor's values, by its name or key, with each method's clip points."""
+        """One tensor's values, with each method's clip points.
+
+        Args:
+            tensor: Its name or key.
+        """
         return plots.histogram(self.runs, find_tensor(self.runs.tensors, tensor))
 
     def __repr__(self) -> str:

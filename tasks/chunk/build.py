@@ -3,6 +3,7 @@
 import io
 import logging
 import threading
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr
 
@@ -45,7 +46,7 @@ def built_models(parts: Iterable[Arrays]) -> list[bytes | CalispanError]:
 @contextmanager
 def _quietly() -> Iterator[None]:
     """Both quantizers give advice, draw progress bars and set up logging, for the whole process."""
-    with _quantizing, redirect_stderr(io.StringIO()):
+    with _quantizing, redirect_stderr(io.StringIO()), warnings.catch_warnings(action="ignore"):
         check_not_stopped()
         handlers = logging.root.handlers[:]
         try:

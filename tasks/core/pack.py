@@ -10,7 +10,12 @@ from calispan.tasks.core.errors import CalispanError
 
 
 def pack(tensors: Iterable[ArrayLike], axis: int = 0) -> NDArray[Any]:
-    """Stack like `numpy.stack`, but refuse mixed types instead of promoting them."""
+    """Stack like `numpy.stack`, but refuse mixed types instead of promoting them.
+
+    Args:
+        tensors: At least one, all of one shape and type.
+        axis: Where the new axis goes.
+    """
     arrays = [np.asarray(tensor) for tensor in tensors]
     if not arrays:
         raise CalispanError("Pack needs at least one tensor.")

@@ -58,7 +58,13 @@ class Ranges:
     def select(
         self, name: Names = None, *, pattern: Names = None, op_type: Names = None
     ) -> "Ranges":
-        """The tensors that meet every condition, as in `Runs.select`."""
+        """The tensors that meet every condition, as in `Runs.select`.
+
+        Args:
+            name: One or more names or keys.
+            pattern: One or more shell wildcards, such as "*conv*".
+            op_type: One or more operators, in any letter case.
+        """
         columns = choose_tensors(self.tensors, name, pattern, op_type)
         return replace(
             self,

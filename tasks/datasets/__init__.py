@@ -28,9 +28,16 @@ def open_dataset(
     exclude: Indices = (),
     preprocessing: Preprocessing | None = None,
 ) -> Dataset:
-    """Describe a dataset without loading it. With a model, samples are checked against it.
+    """Describe a dataset without loading it.
 
-    `limit` keeps the first samples, and `exclude` then drops some by their original index.
+    Args:
+        data: A file or folder of samples; a NumPy or Dask array with samples along its first
+            axis; a tuple or dictionary with one such array per input; or a Dataset.
+        model: A model to check the samples against. It also gives raw data its type and shape.
+        group: The group or array that holds the samples.
+        limit: Keep only this many samples, from the start.
+        exclude: Then drop these, by their original index, such as [3, 17] or "40-45".
+        preprocessing: How images become tensors.
     """
     loaded = None if model is None else load_model(model)
     if loaded:

@@ -54,7 +54,13 @@ class Dataset:
         return self.model_inputs or self.source.inputs
 
     def read(self, sample: int, input: int = 0, *, raw: bool = False) -> NDArray[Any]:
-        """One tensor, by its sample's original index. With `raw`, its bytes as uint8."""
+        """One tensor of one sample.
+
+        Args:
+            sample: The sample's original index, whether or not it was chosen.
+            input: Which of its tensors.
+            raw: Give the stored bytes, as uint8.
+        """
         self.check_index("sample", sample, self.source.count)
         self.check_index("input", input, self.num_inputs)
         if raw:

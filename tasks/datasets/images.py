@@ -23,8 +23,12 @@ _CHANNEL_COUNTS = (1, 3)
 class Preprocessing:
     """How images become tensors: resize, then (pixel - mean) / std on values 0 to 255.
 
-    `mean` and `std` are one number or one per channel, in the order that `channels` gives.
-    `layout` is "nhwc" or "nchw", and by default is taken from the model.
+    Args:
+        resize: "stretch", or "crop" to cut out the centre first.
+        mean: One number, or one per channel in the order that `channels` gives.
+        std: Likewise.
+        channels: "rgb" or "bgr".
+        layout: "nhwc" or "nchw". By default it is taken from the model.
     """
 
     resize: str = "stretch"

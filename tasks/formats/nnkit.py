@@ -18,7 +18,11 @@ NamedTensor = tuple[str, NDArray[Any]]
 
 
 def read_dump(path: str | PathLike[str]) -> list[NamedTensor]:
-    """The (name, values) pairs of an nnkit export, in order."""
+    """The (name, values) pairs of an nnkit export, in order.
+
+    Args:
+        path: An HDF5 file that `dump` or nnkit wrote.
+    """
     with read_hdf5(Path(path)) as file:
         if not is_dump(file):
             raise CalispanError(f"{path}: not a tensor export: expected groups /value and /name.")

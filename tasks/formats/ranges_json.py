@@ -41,7 +41,11 @@ def encode(ranges: Ranges) -> bytes:
 
 
 def read_ranges(path: str | PathLike[str]) -> Ranges:
-    """Read the file that `export_ranges(..., to="json")` writes."""
+    """Read the file that `export_ranges(..., to="json")` writes.
+
+    Args:
+        path: That file.
+    """
     with file_errors(path):
         content = Path(path).read_bytes()
     try:

@@ -39,9 +39,12 @@ def format_of(path: Path) -> RunsFormat:
 def read_runs(
     path: str | PathLike[str], model: ModelLike | None = None, *, recover: bool = False
 ) -> Runs:
-    """Read a result file of any format. A model adds the names that ONE's formats lack.
+    """Read a result file of any format.
 
-    With `recover`, a cut-off OMMD file gives its whole runs.
+    Args:
+        path: An OMMD file, ONE's min/max HDF5 or a run store.
+        model: The recorded model, which adds the names that ONE's formats lack.
+        recover: Take the whole runs of a cut-off OMMD file, instead of refusing it.
     """
     path = Path(path)
     with file_errors(path):
