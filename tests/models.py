@@ -32,7 +32,9 @@ def chain(path, operators=("NEG",), shape=(1, 4)):
     return model.save(path, [x])
 
 
-def onnx_model(path, nodes, inputs, weights=(), dtype="float32", outputs=None, **saving):
+def onnx_model(
+    path, nodes, inputs, weights=(), dtype="float32", outputs=None, opset=None, **saving
+):
     """Nodes are (operator, inputs, outputs[, attributes]). Inputs named *ids are int64."""
 
     def value(name, shape):
@@ -51,7 +53,7 @@ def onnx_model(path, nodes, inputs, weights=(), dtype="float32", outputs=None, *
         [value(name, None) for name in outputs or nodes[-1][2].split()],
         [numpy_helper.from_array(np.asarray(w, dtype), name) for name, w in dict(weights).items()],
     )
-    opsets = [helper.make_opsetid("", 17 if dtype == "float32" else 19)]
+    opsets = [helper.make_opsetid("", opset or (17 if dtype == "float32" else 19))]
     opsets += [helper.make_opsetid(node.domain, 1) for node in graph.node if node.domain]
     model = helper.make_model(graph, opset_imports=opsets, ir_version=9)
     onnx.save(onnx.shape_inference.infer_shapes(model), path, **saving)

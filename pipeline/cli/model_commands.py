@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import click
@@ -9,8 +11,20 @@ import click
 import calispan
 from calispan.pipeline.cli import options
 from calispan.pipeline.cli.console import print_json, print_line, print_table
-from calispan.tasks.core.errors import plural
+from calispan.tasks.core.errors import CalispanError, listing, plural
 from calispan.tasks.methods import METHODS
+
+
+def _goal_options(effect: str) -> options.Decorator:
+    return options.combine(
+        click.option("--min-sqnr", type=float, metavar="DB", help=f"For every output. {effect}"),
+        click.option(
+            "--labels", metavar="FILE", help="Each sample's class, as .npy or one a line."
+        ),
+        click.option(
+            "--max-drop", type=float, metavar="D", help="Likewise for accuracy: 0.01 is one point."
+        ),
+    )
 
 
 @click.command()
@@ -35,24 +49,83 @@ from calispan.tasks.methods import METHODS
     help="8 can overflow on x86 without VNNI.  [default: 7 for ONNX with int8, else 8]",
 )
 @options.method_options
+@click.option(
+    "--keep-float",
+    metavar="PATTERN",
+    multiple=True,
+    help="Leave operators in float, by their output's name, a glob or their type. Repeatable.",
+)
+@click.option("--keep-int16", metavar="PATTERN", multiple=True, help="Likewise, in 16 bits.")
+@click.option("--integer-only", is_flag=True, help="Leave no operator in float, or fail.")
+@click.option(
+    "--io",
+    type=options.choice("int8", "uint8", "float32"),
+    help="The type of a .tflite's inputs and outputs.  [default: that of --dtype]",
+)
+@click.option(
+    "--no-repair", "repair", flag_value=False, default=True, help="Write a ruined model as it is."
+)
+@_goal_options("Give the fewest layers more precision to reach this.")
+@click.option("--recipe", metavar="FILE.json", help="Build from this recipe, with no search.")
+@click.option("--save-recipe", metavar="FILE.json", help="Write every decision there.")
 @options.runs_option("Keep the recordings there, to resume from and to try again with.")
 @options.parallel_options
 @options.overwrite_option
-def quantize(dataset: calispan.Dataset, model: calispan.Model, output: str, **others: Any) -> None:
-    """Calibrate, quantize and measure the error."""
+@options.json_option
+def quantize(
+    dataset: calispan.Dataset, model: calispan.Model, output: str, as_json: bool, **others: Any
+) -> None:
+    """Calibrate, quantize, verify and, if need be, repair."""
     result = calispan.quantize(dataset, model, output, progress=True, **others)
+    if as_json:
+        print_json({"output": output, **result.to_dict()})
+        return
     kind = "held-out sample" if result.held_out else "calibration sample"
     print_line(f"Against the float model, on {plural(len(result.scored_samples), kind)}:")
     print_table(result.rows())
-    if len(result.scores.outputs) > 1:
-        click.echo()
-        print_table(result.scores.outputs)
+    _print_section("By output:", result.scores.outputs)
+    _print_section("Integer inputs and outputs:", result.io, digits=9)
+    _print_exceptions(result.exceptions)
+    shares = {"weights": result.integer_weights, "multiply-adds": result.integer_multiply_adds}
+    integer = (
+        f"{_percent(x)} of {noun}" if x is not None else f"no {noun} to count"
+        for noun, x in shares.items()
+    )
+    click.echo()
+    print_line(f"Integer: {' and '.join(integer)}.")
+    print_line(
+        f"Size: {result.size:,} bytes, {result.size / result.float_size:.0%} of the float model's."
+    )
     print_line(f"Wrote {output}, calibrated by {result.method}: {result.scores}.")
+
+
+def _percent(share: float) -> str:
+    """Rounded down, so that 100% means all."""
+    return f"{int(share * 1000) / 10:g}%"
+
+
+def _print_section(title: str, rows: Sequence[Mapping[str, Any]], digits: int = 6) -> None:
+    if rows:
+        click.echo(f"\n{title}")
+        print_table(rows, digits)
+
+
+def _print_exceptions(rows: Sequence[Mapping[str, Any]]) -> None:
+    groups = defaultdict(list)
+    for row in rows:
+        groups[row["precision"], row["why"] or "the recipe says so"].append(
+            f"{row['name']} ({row['op_type']})"
+        )
+    if groups:
+        click.echo("\nOperators with a precision of their own:")
+    for (precision, why), names in groups.items():
+        print_line(f"- {listing(names)}: {precision}, since {why}.")
 
 
 @click.command()
 @options.reads_data(model_required=True)
 @click.option("--quantized", required=True, metavar="FILE", help="The model to score.")
+@_goal_options("Exit with status 1 if it is missed.")
 @options.top_option
 @options.runs_option("Keep the measurements there, to resume from.")
 @options.parallel_options
@@ -68,15 +141,22 @@ def compare(
     """Score a quantized model, and rank the tensors that lose most."""
     result = calispan.compare(dataset, model, quantized, progress=True, **others)
     if as_json:
-        print_json({"samples": result.samples, **vars(result.scores), "tensors": result.tensors})
-        return
-    print_line(f"On {plural(result.samples, 'sample')}: {result.scores}.")
-    print_table(result.scores.outputs)
-    click.echo()
-    print_line(f"{len(result.tensors)} of {plural(len(model.tensors), 'tensor')} match by name.")
-    if result.tensors:
-        print_line("These add the most noise to what their operator was given:")
-        print_table(result.tensors[:top])
+        print_json(result.to_dict())
+    else:
+        print_line(f"On {plural(result.samples, 'sample')}: {result.scores}.")
+        print_table(result.scores.outputs)
+        if result.scores.ruined:
+            print_line(f"It is ruined: {listing(result.scores.ruined)}.")
+        print_line(f"Size: {result.size:,} bytes.")
+        click.echo()
+        print_line(
+            f"{len(result.tensors)} of {plural(len(model.tensors), 'tensor')} match by name."
+        )
+        if result.tensors:
+            print_line("These add the most noise to what their operator was given:")
+            print_table(result.tensors[:top])
+    if result.shortfalls:
+        raise CalispanError(f"{quantized}: falls short: {listing(result.shortfalls)}.")
 
 
 COMMANDS = (quantize, compare)

@@ -35,9 +35,18 @@ from calispan.tasks.methods import DTYPES, METHODS
     help="The output's format.  [default: model for .circle and .tflite, else json]",
 )
 @options.output_option("Where to write them. Without it, a table is printed.", required=False)
+@click.option(
+    "--float-model", metavar="FILE", help="Also write the model, made ready for that quantizer."
+)
 @options.overwrite_option
 def ranges(
-    runs: str, model: str | None, to: str | None, output: str | None, overwrite: bool, **others: Any
+    runs: str,
+    model: str | None,
+    to: str | None,
+    float_model: str | None,
+    output: str | None,
+    overwrite: bool,
+    **others: Any,
 ) -> None:
     """Estimate one range per tensor from recorded runs."""
     loaded = None if model is None else calispan.load_model(model)
@@ -45,7 +54,9 @@ def ranges(
     if found.method == "percentile":
         log.info("These percentiles are over each run's extremes, as in ONE, not over all values.")
     if output:
-        calispan.export_ranges(found, output, loaded, to=to, overwrite=overwrite)
+        calispan.export_ranges(
+            found, output, loaded, to=to, float_model=float_model, overwrite=overwrite
+        )
         print_line(
             f"Wrote the {found.method} ranges of {plural(len(found), 'tensor')} to {output}."
         )

@@ -1,28 +1,24 @@
 """Measure a quantized model against its float model."""
 
-from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
-from calispan.pipeline.execution.chunks import default_chunk_size
 from calispan.pipeline.execution.executor import execute
-from calispan.pipeline.execution.job import Job
+from calispan.pipeline.execution.job import token_of
 from calispan.pipeline.execution.kept import open_kept
-from calispan.pipeline.execution.schedulers import Scheduler, open_scheduler
+from calispan.pipeline.execution.schedulers import open_scheduler
+from calispan.pipeline.jobs.scoring import judge_for, ranking_job, scoring_job
 from calispan.pipeline.publishing.outputs import PathArg, job_inputs
 from calispan.tasks.backends import ModelLike, load_model, read_graph, with_content
-from calispan.tasks.chunk.score import concatenated, output_errors, output_scores, tensor_errors
-from calispan.tasks.core.errors import CalispanError, log, plural
-from calispan.tasks.core.model import Loaded, Model
+from calispan.tasks.chunk.score import Metric
+from calispan.tasks.core.errors import CalispanError, plural
+from calispan.tasks.core.goal import Goal
+from calispan.tasks.core.parts import output_parts
 from calispan.tasks.core.scores import Scores, rank_tensors
-from calispan.tasks.core.statistic import Arrays
 from calispan.tasks.core.text_table import Row
 from calispan.tasks.datasets import DataLike, open_dataset
-from calispan.tasks.datasets.dataset import Dataset
-
-_POOR_DB = 10
+from calispan.tasks.formats.labels import Accuracy, LabelsLike
 
 
 @dataclass(frozen=True, repr=False)
@@ -32,6 +28,15 @@ class Comparison:
     samples: int
     scores: Scores
     tensors: list[Row]
+    size: int
+    """The quantized file's, in bytes."""
+    shortfalls: list[str]
+    """How it misses `min_sqnr` or `max_drop`, in words."""
+
+    def to_dict(self) -> dict[str, Any]:
+        """Everything as plain data, as `compare --json` prints it."""
+        figures = {"size": self.size, "shortfalls": self.shortfalls, "tensors": self.tensors}
+        return {"samples": self.samples, **self.scores.to_dict(), **figures}
 
     def __repr__(self) -> str:
         return f"<Comparison on {plural(self.samples, 'sample')}: {self.scores}>"
@@ -42,6 +47,10 @@ def compare(
     model: ModelLike,
     quantized: ModelLike,
     *,
+    min_sqnr: float | None = None,
+    max_drop: float | None = None,
+    labels: LabelsLike | None = None,
+    metric: Metric | None = None,
     runs: PathArg | None = None,
     workers: int | None = None,
     scheduler: Any = None,
@@ -53,6 +62,12 @@ def compare(
         data: A Dataset, or anything that `open_dataset` takes.
         model: The float model.
         quantized: The model to score.
+        min_sqnr: Decibels that every output should reach. A miss is listed in `shortfalls`.
+        max_drop: How far the accuracy or `metric` may fall, likewise.
+        labels: Each sample's class, by its original index: a .npy file, a text file with one on
+            each line, or an array. Both models' top-1 accuracy on the first output is reported.
+        metric: Instead, a function of a sample's original index and its list of outputs, where
+            higher is better. Its mean is reported for both models.
         runs: A .zarr store of this comparison's own, from which an interrupted job resumes.
         workers: How many threads or processes to use. By default, the cores available.
         scheduler: "sync", "threads", "processes", a cluster's address or a Client.
@@ -60,6 +75,8 @@ def compare(
     """
     model, quantized = load_model(model), load_model(quantized)
     dataset = open_dataset(data, model)
+    goal, graph = Goal(min_sqnr=min_sqnr, max_drop=max_drop), read_graph(with_content(model))
+    judge = judge_for(dataset, labels, metric, goal)._replace(parts=output_parts(graph))
     with ExitStack() as stack:
         where, kept = stack.enter_context(open_scheduler(scheduler, workers)), None
         if runs is not None:
@@ -68,50 +85,18 @@ def compare(
             kept = stack.enter_context(
                 open_kept(runs, "compare", dataset.fingerprint() | digests, inputs)
             )
-        job = scoring_job(dataset, model, [quantized], where)
-        (scores,) = execute(job, where, progress, kept.parts("outputs") if kept else None)
+        job = scoring_job(dataset, model, [quantized], judge, where)
+        classes = judge.metric.classes.tolist() if isinstance(judge.metric, Accuracy) else ()
+        # Nothing tells whether a function is the same as last time, so its values are not kept.
+        saved = kept.parts(f"outputs-{token_of(*classes)}") if kept and not metric else None
+        (scores,) = execute(job, where, progress, saved)
         if isinstance(scores, CalispanError):
             raise scores
         # A second pass, since exposing tensors stops the runtime from fusing integer operators.
-        ranking = _ranking_job(dataset, model, quantized, where)
+        ranking = ranking_job(dataset, model, quantized, where)
         errors = execute(ranking, where, progress, kept.parts("tensors") if kept else None)
         if kept:
             kept.finish()
-    tensors = rank_tensors(errors["errors"], model, read_graph(with_content(model)))
-    hint_if_poor(scores, "It must be the one that the quantized model was calibrated with.")
-    return Comparison(len(dataset), scores, tensors)
-
-
-def hint_if_poor(scores: Scores, advice: str) -> None:
-    if scores.sqnr_db is not None and scores.sqnr_db < _POOR_DB:
-        log.info(f"The error is large. Check the data's preprocessing. {advice}")
-
-
-def scoring_job(
-    dataset: Dataset, reference: Model | Loaded, models: Sequence[Model | Loaded], where: Scheduler
-) -> Job[list[Scores | CalispanError]]:
-    """Gives each model's scores, or why it does not run."""
-    exact, *others = (m.model if isinstance(m, Loaded) else m for m in (reference, *models))
-    return Job(
-        name="score",
-        activity="Scoring",
-        rows=dataset,
-        chunk_size=default_chunk_size(dataset, where.workers, runs_model=True),
-        work=partial(output_errors, exact, others),
-        merge=concatenated,
-        finish=partial(output_scores, exact.outputs, len(models)),
-        models=[reference, *models],
-    )
-
-
-def _ranking_job(dataset: Dataset, model: Model, quantized: Model, where: Scheduler) -> Job[Arrays]:
-    return Job(
-        name="compare",
-        activity="Comparing",
-        rows=dataset,
-        chunk_size=default_chunk_size(dataset, where.workers, runs_model=True),
-        work=partial(tensor_errors, model, quantized),
-        merge=concatenated,
-        finish=concatenated,
-        models=[model, quantized],
-    )
+    tensors = rank_tensors(errors["errors"], model, graph)
+    size = sum(path.stat().st_size for path in (quantized.path, *quantized.weight_files))
+    return Comparison(len(dataset), scores, tensors, size, goal.shortfalls(scores))

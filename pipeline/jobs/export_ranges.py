@@ -5,17 +5,28 @@ from pathlib import Path
 
 import numpy as np
 
-from calispan.pipeline.publishing.outputs import PathArg, checked_output, job_inputs
-from calispan.pipeline.publishing.publish import publish_one
-from calispan.tasks.backends import FORMATS, ModelLike, backend_for, load_model, with_content
-from calispan.tasks.core.errors import CalispanError, one_of, warn
-from calispan.tasks.core.model import Model
+from calispan.pipeline.publishing.outputs import PathArg, checked_output, job_inputs, require_suffix
+from calispan.pipeline.publishing.publish import publish_bytes
+from calispan.tasks.backends import (
+    FORMATS,
+    ModelLike,
+    backend_for,
+    load_model,
+    prepare,
+    read_graph,
+    with_content,
+)
+from calispan.tasks.core.errors import CalispanError, listing, log, one_of, warn
+from calispan.tasks.core.model import Loaded, Model
 from calispan.tasks.core.ranges import Ranges, unusable
 from calispan.tasks.formats import ranges_json
 from calispan.tasks.formats.matching import name_tensors
+from calispan.tasks.passes.carrying import with_added_tensors, with_symmetric_weights
+from calispan.tasks.passes.masks import with_stand_ins
 from calispan.tasks.statistics.extremes import blank_runs
 
 _TARGETS = dict.fromkeys(["json", *(to for targets in FORMATS.values() for to in targets)])
+_QUANTIZERS = [to for to in _TARGETS if to not in ("json", "model")]
 _OTHER_FORMATS = ("bin", "ommd", "h5", "hdf5", "zarr", "onnx", "csv", "tsv", "xlsx", "html", "npy")
 
 
@@ -25,6 +36,7 @@ def export_ranges(
     model: ModelLike | None = None,
     *,
     to: str | None = None,
+    float_model: PathArg | None = None,
     overwrite: bool = False,
     profile_data: bool = False,
 ) -> None:
@@ -37,6 +49,8 @@ def export_ranges(
         to: "json", "model" (a copy of it, with the ranges inside), "onnxruntime" or
             "ai-edge-quantizer". By default, a .circle or .tflite output is a model, and any
             other is JSON.
+        float_model: For the last two, also write the model there, in a form that the quantizer
+            gets right: with float16 weights widened, or on an operator set that has int16.
         overwrite: Replace an existing output.
         profile_data: Also give a model's copy ONE's tables of where each operator came from.
     """
@@ -54,9 +68,46 @@ def export_ranges(
         ranges = _for_model(ranges, loaded, to)
     elif to == "model" or (to != "json" and not all(t.op_type for t in ranges.tensors)):
         raise CalispanError(f"--to {to} needs the model that was recorded. Give it with --model.")
+    if float_model is not None and not (loaded and to in _QUANTIZERS):
+        raise CalispanError(f"--float-model needs --model, and --to {' or '.join(_QUANTIZERS)}.")
+    contents = {}
     target = checked_output(output, overwrite, job_inputs(None, loaded))
-    content = _encode(ranges, loaded, to, profile_data)
-    publish_one(target, lambda path: path.write_bytes(content))
+    if loaded and to in _QUANTIZERS:
+        prepared = _prepared(loaded, float_model is not None)
+        if float_model is not None:
+            require_suffix(float_model, (f".{loaded.format}",), "the model keeps its format")
+            copy = checked_output(float_model, overwrite, job_inputs(None, loaded))
+            contents[copy] = prepared.content
+        ranges = _for_quantizer(ranges, with_content(loaded), prepared, float_model is not None)
+    contents[target] = _encode(ranges, loaded, to, profile_data)
+    publish_bytes(contents)
+
+
+def _prepared(model: Model, needed: bool) -> Loaded:
+    """For int16, since that asks the most. A quantizer may convert the model so itself."""
+    try:
+        return prepare(model, "int16")
+    except CalispanError:
+        return prepare(model, "int8") if needed else with_content(model)
+
+
+def _for_quantizer(ranges: Ranges, original: Loaded, prepared: Loaded, handed_over: bool) -> Ranges:
+    graph = read_graph(original)
+    ranges, masks = with_stand_ins(ranges, graph)
+    if masks:
+        log.info(
+            f"No scale can cover an attention mask, so {listing(masks, 3)} get ranges in which it "
+            "ends just below the real scores. `calispan quantize` leaves them in float instead."
+        )
+    if not handed_over:
+        biases = {graph.bias(operator) for operator in graph.operators} - {""}
+        if computed := sorted(biases - graph.constants.keys()):
+            warn(
+                f"{original.model.label}: a quantizer cannot use biases that are computed, as "
+                f"{listing(computed, 3)} are. Add --float-model FILE, and give it that model."
+            )
+        ranges = with_symmetric_weights(ranges, graph)
+    return with_added_tensors(ranges, read_graph(prepared), prepared.model.tensors)
 
 
 def _encode(ranges: Ranges, model: Model | None, to: str, profile_data: bool) -> bytes:

@@ -3,7 +3,7 @@
 import shutil
 import signal
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -35,6 +35,13 @@ def publish_one(output: Output, write: Callable[[Path], object]) -> None:
         write(path)
 
     publish([output], write_only)
+
+
+def publish_bytes(contents: Mapping[Output, bytes]) -> None:
+    def write(output: Output, path: Path) -> None:
+        path.write_bytes(contents[output])
+
+    publish(list(contents), write)
 
 
 @contextmanager

@@ -12,8 +12,8 @@ from .pipeline.jobs.pack import lazy_array as lazy_array
 from .pipeline.jobs.pack import write_array as write_array
 from .pipeline.jobs.plan import Plan as Plan
 from .pipeline.jobs.plan import plan as plan
-from .pipeline.jobs.quantize import Quantization as Quantization
 from .pipeline.jobs.quantize import quantize as quantize
+from .pipeline.jobs.quantize.result import Quantization as Quantization
 from .pipeline.jobs.record import record as record
 from .pipeline.jobs.report import report as report
 from .pipeline.report.diagnosis import Diagnosis as Diagnosis

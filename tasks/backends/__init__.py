@@ -6,7 +6,7 @@ from os import PathLike
 from pathlib import Path
 
 from calispan.tasks.backends.protocol import Backend, Probes, Session
-from calispan.tasks.core.errors import CalispanError, file_errors, require
+from calispan.tasks.core.errors import CalispanError, file_errors, one_line, require
 from calispan.tasks.core.graph import Graph
 from calispan.tasks.core.model import Loaded, Model
 
@@ -61,6 +61,17 @@ def derived(model: Model, content: bytes, label: str = "") -> Loaded:
     return Loaded(replace(described, label=label or model.label), content)
 
 
+def prepare(model: Model, dtype: str) -> Loaded:
+    """The same float model, in a form that can be quantized to `dtype`."""
+    try:
+        return derived(model, backend_for(model.format).prepare(with_content(model), dtype))
+    except RuntimeError as error:
+        raise CalispanError(
+            f"{model.label}: cannot be made ready for {dtype}: {error} "
+            "Export it with a later operator set."
+        ) from error
+
+
 def read_graph(loaded: Loaded) -> Graph:
     return backend_for(loaded.model.format).read_graph(loaded)
 
@@ -69,7 +80,9 @@ def open_session(loaded: Loaded, probes: Probes) -> Session:
     try:
         return backend_for(loaded.model.format).open_session(loaded, probes)
     except (RuntimeError, ValueError) as error:
+        reason = one_line(error)
+        unknown = "custom op" in reason or "not a registered" in reason
+        advice = " Export the model again with built-in operators only." if unknown else ""
         raise CalispanError(
-            f"{loaded.model.label}: the runtime cannot load it: {' '.join(str(error).split())} "
-            "Export the model again with built-in operators only."
+            f"{loaded.model.label}: the runtime cannot load it: {reason}{advice}"
         ) from error

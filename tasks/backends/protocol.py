@@ -1,16 +1,17 @@
 """What a model format must offer."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from calispan.tasks.core.graph import Graph
+from calispan.tasks.core.graph import Edits, Graph, Operator
+from calispan.tasks.core.grid import Grid
 from calispan.tasks.core.model import Loaded, Model
-from calispan.tasks.core.precision import Precision
 from calispan.tasks.core.ranges import Ranges
+from calispan.tasks.core.recipe import Recipe
 
 
 class Probes(NamedTuple):
@@ -48,7 +49,26 @@ class FloatView(NamedTuple):
     """Where it has the dequantized values of a tensor of this name."""
 
 
+class Built(NamedTuple):
+    """A quantized model. Operators and tensors go by their names in the prepared one."""
+
+    content: bytes
+    integer: Mapping[str, str]
+    """The operators that did become integer, with their types."""
+    grids: Mapping[str, Grid]
+    """Of the activations that are stored as integers."""
+
+
 class Backend(Protocol):
+    MAY_ABORT: bool
+    """Whether its runtime can end the process, instead of raising, on a quantized model."""
+    INTEGER_ENDS: bool
+    """Whether a quantized model takes and gives integers."""
+    WHY_PASSED_OVER: str
+    """Why an operator can stay in float although its recipe says otherwise."""
+    BUILDS_IN_PYTHON: bool
+    """Whether quantizing holds the GIL."""
+
     def describe(self, path: Path, content: bytes) -> Model: ...
 
     def read_graph(self, loaded: Loaded) -> Graph: ...
@@ -74,4 +94,12 @@ class Backend(Protocol):
     def prepare(self, loaded: Loaded, dtype: str) -> bytes:
         """The same float model, in a form that the quantizer gets right."""
 
-    def quantize(self, prepared: Loaded, ranges: Ranges, precision: Precision) -> bytes: ...
+    def edit(self, prepared: Loaded, edits: Edits) -> bytes: ...
+
+    def quantizes(self, operator: Operator) -> bool:
+        """Whether such an operator is quantized, unless a recipe says otherwise."""
+
+    def counts_as_float(self, operator: Operator) -> bool:
+        """Whether a model that runs such an operator on floats fails to be integer-only."""
+
+    def quantize(self, prepared: Loaded, graph: Graph, recipe: Recipe) -> Built: ...

@@ -1,55 +1,48 @@
 """The task that builds quantized models. Each result is a model's bytes, or why there is none."""
 
-import io
-import logging
-import threading
-import warnings
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, redirect_stderr
+import json
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from calispan.tasks.backends import backend_for
+from calispan.tasks.backends.protocol import Built
 from calispan.tasks.chunk.stopping import check_not_stopped
 from calispan.tasks.chunk.workbench import Workbench
-from calispan.tasks.core.errors import CalispanError
+from calispan.tasks.core.errors import CalispanError, one_line
+from calispan.tasks.core.grid import Grid
 from calispan.tasks.core.model import Model
-from calispan.tasks.core.precision import Precision
-from calispan.tasks.core.ranges import Ranges
+from calispan.tasks.core.recipe import Recipe
 from calispan.tasks.core.statistic import Arrays
 
-_quantizing = threading.Lock()
 
-
-def build_chunk(
-    model: Model, precision: Precision, bench: Workbench, rows: range, chunk: Sequence[Ranges]
-) -> Arrays:
-    part = {}
-    for row, ranges in zip(rows, chunk, strict=True):
+def build_chunk(model: Model, bench: Workbench, rows: range, chunk: Sequence[Recipe]) -> Arrays:
+    """For each recipe, "facts/<row>" and "model/<row>"; or "failure/<row>", which says why not."""
+    part, backend, loaded = {}, backend_for(model.format), bench.loaded(model)
+    for row, recipe in zip(rows, chunk, strict=True):
+        check_not_stopped()
         try:
-            with _quietly():
-                content = backend_for(model.format).quantize(bench.loaded(model), ranges, precision)
-            part[str(row)] = np.frombuffer(content, np.uint8)
+            with bench.borrowed("graph", lambda: backend.read_graph(loaded)) as graph:
+                built = backend.quantize(loaded, graph, recipe)
         except MemoryError:
             raise
-        except Exception as error:  # The quantizers raise all kinds, and others may succeed.
-            reason = " ".join(str(error).split())
-            part[str(row)] = np.array(f"the quantizer failed ({type(error).__name__}: {reason}).")
+        except Exception as error:  # Quantizers raise all kinds, and other recipes may succeed.
+            reason = f"{type(error).__name__}: {one_line(error)}"
+            part[f"failure/{row}"] = np.array(f"the quantizer failed ({reason}).")
+        else:
+            part[f"model/{row}"] = np.frombuffer(built.content, np.uint8)
+            part[f"facts/{row}"] = np.array(json.dumps([built.integer, built.grids]))
     return part
 
 
-def built_models(parts: Iterable[Arrays]) -> list[bytes | CalispanError]:
-    results = (values for part in parts for values in part.values())
-    return [x.tobytes() if x.dtype == np.uint8 else CalispanError(x.item()) for x in results]
+def built_models(count: int, parts: Iterable[Arrays]) -> list[Built | CalispanError]:
+    whole = {name: values for part in parts for name, values in part.items()}
 
+    def built(row: int) -> Built | CalispanError:
+        if f"failure/{row}" in whole:
+            return CalispanError(whole[f"failure/{row}"].item())
+        integer, grids = json.loads(whole[f"facts/{row}"].item())
+        content = whole[f"model/{row}"].tobytes()
+        return Built(content, integer, {name: Grid(*grid) for name, grid in grids.items()})
 
-@contextmanager
-def _quietly() -> Iterator[None]:
-    """Both quantizers give advice, draw progress bars and set up logging, for the whole process."""
-    with _quantizing, redirect_stderr(io.StringIO()), warnings.catch_warnings(action="ignore"):
-        check_not_stopped()
-        handlers = logging.root.handlers[:]
-        try:
-            yield
-        finally:
-            logging.root.handlers[:] = handlers
+    return list(map(built, range(count)))

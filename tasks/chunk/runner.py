@@ -7,11 +7,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from calispan.tasks.backends import backend_for, open_session
-from calispan.tasks.backends.protocol import Probes
+from calispan.tasks.backends.protocol import Probes, Session
+from calispan.tasks.chunk.guard import Guard
 from calispan.tasks.chunk.running import running
 from calispan.tasks.chunk.stopping import check_not_stopped
+from calispan.tasks.chunk.workbench import Workbench
 from calispan.tasks.core.errors import CalispanError, plural
-from calispan.tasks.core.model import Loaded, Model
+from calispan.tasks.core.model import Model
 from calispan.tasks.core.tensors import InputSpec
 from calispan.tasks.datasets.dataset import Dataset
 
@@ -21,8 +23,10 @@ _REMEDY = "Compare a quantized model with the float model that it was made from.
 class Runner:
     """Runs a model on the reference's inputs, and gives outputs in the reference's order."""
 
-    def __init__(self, loaded: Loaded, reference: Model, names: Collection[str]) -> None:
-        self._model = model = loaded.model
+    def __init__(
+        self, bench: Workbench, model: Model, reference: Model, names: Collection[str]
+    ) -> None:
+        self._model, self._guarded = model, model.digest != reference.digest
         ours, theirs = ([spec.name for spec in each.inputs] for each in (model, reference))
         self._inputs = _order(ours, theirs, "input", model, reference)
         self._outputs = _order(reference.outputs, model.outputs, "output", reference, model)
@@ -30,21 +34,34 @@ class Runner:
             _check_same_shape(spec, reference.inputs[position], model, reference)
         kinds = [reference.inputs[position].dtype.kind for position in self._inputs]
         floats = [i for i, kind in enumerate(kinds) if kind == "f"]
-        view = backend_for(model.format).float_view(loaded, floats, names)
-        self.columns = view.columns
-        self._session = open_session(view.loaded, Probes(frozenset(view.columns.values())))
+        self._view = backend_for(model.format).float_view(bench.loaded(model), floats, names)
+        self.columns = self._view.columns
+        self._session: Session | None = None
 
-    def run(self, chunk: Dataset, row: int, inputs: Sequence[NDArray[Any]]) -> Self:
+    def run(
+        self, bench: Workbench, chunk: Dataset, row: int, inputs: Sequence[NDArray[Any]]
+    ) -> Self:
         check_not_stopped()
-        with running(self._model, chunk, chunk.samples[row]):
-            self._session.run([inputs[position] for position in self._inputs])
+        inputs = [inputs[position] for position in self._inputs]
+        if not self._session:
+            if self._guarded and backend_for(self._model.format).MAY_ABORT:
+                with bench.borrowed("guard", Guard) as guard:
+                    guard.check(self._view.loaded, inputs)
+            self._session = open_session(
+                self._view.loaded, Probes(frozenset(self.columns.values()))
+            )
+        with running(self._model, chunk, chunk.samples[row], not self._guarded):
+            self._session.run(inputs)
         return self
 
     def outputs(self) -> list[NDArray[Any]]:
-        outputs = self._session.outputs()
-        return [np.asarray(outputs[position]) for position in self._outputs]
+        """One that is no tensor, such as a sequence, is given as empty."""
+        assert self._session
+        found = map(self._session.outputs().__getitem__, self._outputs)
+        return [x if isinstance(x, np.ndarray) else np.zeros(0) for x in found]
 
     def tensor(self, name: str) -> NDArray[Any]:
+        assert self._session
         return self._session.tensor(self.columns[name])
 
 

@@ -3,6 +3,7 @@
 import importlib
 import logging
 import os
+import re
 import warnings
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
@@ -75,6 +76,11 @@ def listing(items: Iterable[object], most: int = 5) -> str:
     names = [str(item) for item in items]
     rest = f" and {len(names) - most:,} more" if len(names) > most else ""
     return ", ".join(names[:most]) + rest
+
+
+def one_line(error: BaseException) -> str:
+    """A library's message. LiteRT repeats its own once for every kernel that it tried."""
+    return re.sub(r"(.{20,}?)\1+", r"\1", " ".join(str(error).split())[:2000])
 
 
 def plural(count: int, noun: str) -> str:

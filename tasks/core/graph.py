@@ -4,8 +4,8 @@ It is only a view. Changes go through the model's backend, so nothing unknown is
 """
 
 from collections import defaultdict
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -32,6 +32,10 @@ class Kind(Enum):
     FILL = auto()
     SOFTMAX = auto()
     SIGMOID = auto()
+    RECTIFIER = auto()
+    """Cuts values off below zero, or outside fixed bounds."""
+    MEASURE = auto()
+    """Gives a tensor's shape or size, whatever its values."""
     CAST = auto()
     RESHAPE = auto()
     TRANSPOSE = auto()
@@ -65,6 +69,10 @@ class Layer(NamedTuple):
     """Which input they are."""
     input_axis: int = -1
     output_axis: int = -1
+    weight_axis: int | None = None
+    """The axis of the weights that runs over the output's channels, if one does."""
+    bias: int | None = None
+    """Which input is added to each channel, if the operator can take one."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,6 +85,27 @@ class Operator:
     layouts: tuple[Layer, ...] = ()
     """The ways in which it can apply weights. `Graph.layer` says which, if any, it uses."""
     permutation: tuple[int, ...] | None = None
+    axis: int = 0
+    """Of a CONCAT."""
+    controls: Collection[int] = ()
+    """The inputs that steer it, as sizes, scales or bounds do, and are no signal."""
+    alias: str = ""
+    """Its own name, in a format where operators have one."""
+    spreads: bool = False
+    """Whether it is a transposed convolution, which applies its weights once per input value."""
+
+    @property
+    def name(self) -> str:
+        """An operator is known by its first output."""
+        return next(filter(None, self.outputs), "")
+
+    @property
+    def computes(self) -> bool:
+        """As opposed to making constants, or moving or measuring its inputs."""
+        return any(self.inputs) and self.kind not in (*MOVING, Kind.MEASURE, Kind.FILL)
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.op_type})"
 
 
 @dataclass(frozen=True, eq=False)
@@ -116,7 +145,7 @@ class Graph:
         fixed = set(self.constants)
         for operator in self.operators:
             given = set(filter(None, operator.inputs))
-            if given and given <= fixed:
+            if given and given <= fixed and not operator.op_type.lower().startswith("random"):
                 fixed.update(filter(None, operator.outputs))
         return fixed
 
@@ -127,3 +156,21 @@ class Graph:
             if len(fixed) > max(layout[:2]) and fixed[layout.weights] and not fixed[layout.data]:
                 return layout
         return None
+
+    def bias(self, operator: Operator) -> str:
+        """The name of a layer's constant bias, or ""."""
+        layer = self.layer(operator)
+        if not layer or layer.bias is None or layer.bias >= len(operator.inputs):
+            return ""
+        return operator.inputs[layer.bias] if operator.inputs[layer.bias] in self.fixed else ""
+
+    def floats(self, names: Iterable[str]) -> list[str]:
+        return [name for name in names if self.type_of(name).is_float]
+
+
+@dataclass(frozen=True)
+class Edits:
+    """Changes to a model, for its backend to make. What nothing reads afterwards is removed."""
+
+    constants: Mapping[str, NDArray[Any]] = field(default_factory=dict)
+    """Tensors that become constants with these values."""

@@ -1,14 +1,56 @@
 """Scores: how close a quantized model comes to its float model."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from calispan.tasks.core.graph import Graph
 from calispan.tasks.core.model import Model
+from calispan.tasks.core.parts import Parts
 from calispan.tasks.core.text_table import Row
+
+RUINED_DB, POOR_OUTPUT_DB, _POOR_PART_DB = 6, 15, 10
+_FEWEST_AGREEING = 0.5
+
+
+class PartScore(NamedTuple):
+    output: str
+    part: str
+    noise: float
+    """Error power over signal power."""
+    fault: str = ""
+    """What is wrong with it, if it cannot be given in decibels."""
+
+    @property
+    def sqnr_db(self) -> float:
+        return _decibels(self.noise) or 0.0
+
+    @property
+    def ruined(self) -> bool:
+        return bool(self.fault) or self.sqnr_db < RUINED_DB
+
+    def __str__(self) -> str:
+        place = self.output if self.part == "whole" else f"{self.part} of {self.output}"
+        return f"{place} {self.fault or f'has {self.sqnr_db:.1f} dB'}"
+
+
+class Measure(NamedTuple):
+    """The mean of the user's own measure, such as accuracy, for both models."""
+
+    name: str
+    float_model: float
+    quantized: float
+
+    @property
+    def drop(self) -> float:
+        return self.float_model - self.quantized
+
+    def __str__(self) -> str:
+        return f"{self.name} {self.quantized:.4g} (float: {self.float_model:.4g})"
 
 
 @dataclass(frozen=True)
@@ -20,40 +62,121 @@ class Scores:
     cosine: float | None
     top1: float | None
     outputs: tuple[Row, ...]
+    parts: tuple[PartScore, ...] = ()
+    metric: Measure | None = None
+
+    @property
+    def ruined(self) -> list[PartScore]:
+        """Worst first."""
+        return sorted((part for part in self.parts if part.ruined), key=lambda part: -part.noise)
+
+    @property
+    def poor_parts(self) -> list[PartScore]:
+        """Of the float outputs, worst first."""
+        return [part for part in self._of_floats() if part.sqnr_db < _POOR_PART_DB]
+
+    @property
+    def poor(self) -> list[PartScore]:
+        """Those, and the whole outputs that are poor by a higher bar."""
+        return [
+            part
+            for part in self._of_floats()
+            if part.sqnr_db < (POOR_OUTPUT_DB if part.part == "whole" else _POOR_PART_DB)
+        ]
+
+    def _of_floats(self) -> list[PartScore]:
+        floats = {row["output"] for row in self.outputs if row["sqnr_db"] is not None}
+        return sorted((p for p in self.parts if p.output in floats), key=lambda p: -p.noise)
 
     @property
     def merit(self) -> tuple[float, float]:
-        """Higher is better. Agreement decides where no output is a float."""
-        return self.sqnr_db or 0, self.top1 or 0
+        """Higher is better. Pieces count alike. Agreement decides where no output is a float."""
+        pieces = defaultdict(list)
+        for part in self._of_floats():
+            if part.part.startswith("piece "):
+                pieces[part.output].append(part.noise)
+        if not pieces:
+            return self.sqnr_db or 0, self.top1 or 0
+        wholes = (part for part in self._of_floats() if part.part == "whole")
+        noise = np.mean([np.mean(pieces.get(part.output, [part.noise])) for part in wholes])
+        return _decibels(float(noise)) or 0, self.top1 or 0
 
     def __str__(self) -> str:
         forms = {"SQNR {:.1f} dB": self.sqnr_db, "cosine {:.4f}": self.cosine}
         forms["top-1 agreement {:.1%}"] = self.top1
-        return (
-            ", ".join(form.format(x) for form, x in forms.items() if x is not None) or "no signal"
-        )
+        words = [form.format(x) for form, x in forms.items() if x is not None]
+        return ", ".join([*words, *([str(self.metric)] if self.metric else [])]) or "no signal"
+
+    def to_dict(self) -> dict[str, Any]:
+        parts = [
+            {
+                "output": p.output,
+                "part": p.part,
+                "sqnr_db": p.sqnr_db,
+                "ruined": p.ruined,
+                "fault": p.fault,
+            }
+            for p in self.parts
+        ]
+        metric = {**self.metric._asdict(), "drop": self.metric.drop} if self.metric else None
+        return {**self.row(), "outputs": list(self.outputs), "parts": parts, "metric": metric}
 
     def row(self) -> Row:
         return {"sqnr_db": self.sqnr_db, "cosine": self.cosine, "top1": self.top1}
 
 
-def score(errors: NDArray[np.float64], names: Sequence[str]) -> Scores:
-    """`errors` is samples by outputs by `Difference`."""
-    ratios = _noise_ratios(errors)
-    outputs: tuple[Row, ...] = tuple(
-        {
-            "output": name,
-            "sqnr_db": _decibels(ratios[i]),
-            "cosine": _mean(errors[:, i, 2]),
-            "top1": _mean(errors[:, i, 3]),
-        }
-        for i, name in enumerate(names)
-    )
+def score(
+    errors: NDArray[np.float64],
+    sums: Sequence[NDArray[np.float64]],
+    layouts: Sequence[Parts],
+    metric: Measure | None,
+) -> Scores:
+    """`errors` is samples by outputs by `Difference`.
+
+    `sums` has, for each output, samples by parts by (signal, noise, values, whether it exists).
+    """
+    ratios, parts = _noise_ratios(errors), []
+    outputs: list[Row] = []
+    for i, layout in enumerate(layouts):
+        agreement = _mean(errors[:, i, 3])
+        own = list(_part_scores(layout, sums[i], errors[:, i, 4].any(), agreement))
+        worst = max(own, key=lambda part: part.noise) if len(own) > 1 else None
+        parts += own
+        outputs.append(
+            {
+                "output": layout.output,
+                "sqnr_db": _decibels(ratios[i]),
+                "cosine": _mean(errors[:, i, 2]),
+                "top1": agreement,
+                "worst_part": worst.part if worst else "",
+                "worst_part_db": worst.sqnr_db if worst else None,
+            }
+        )
     cosine, top1 = (
         min((row[key] for row in outputs if row[key] is not None), default=None)
         for key in ("cosine", "top1")
     )
-    return Scores(_decibels(_mean(ratios)), cosine, top1, outputs)
+    return Scores(_decibels(_mean(ratios)), cosine, top1, tuple(outputs), tuple(parts), metric)
+
+
+def _part_scores(
+    layout: Parts, sums: NDArray[np.float64], misshapen: Any, agreement: float | None
+) -> Iterator[PartScore]:
+    signal, noise, count, _ = sums.sum(axis=0).T
+    if misshapen:
+        yield PartScore(layout.output, "whole", np.inf, "has another shape")
+        return
+    if not count[0] and agreement is not None:  # Classes or indices.
+        fault = f"agrees only {agreement:.0%} of the time" if agreement < _FEWEST_AGREEING else ""
+        yield PartScore(layout.output, "whole", (1 - agreement) / 2, fault)
+    channels = sums[:, 1 + len(layout.pieces) :, 3]
+    steady = (channels == channels[0]).all()  # An axis whose length varies holds no channels.
+    for i in np.flatnonzero(count[: None if steady else 1 + len(layout.pieces)]):
+        # A part that is all zero is judged on the whole output's scale.
+        power = signal[i] or signal[0] * count[i] / count[0]
+        ratio = float(noise[i] / power if power else np.inf if noise[i] else 0)
+        fault = "" if np.isfinite(noise[i]) else "is not finite"
+        yield PartScore(layout.output, layout.labels[i], ratio, fault)
 
 
 def rank_tensors(errors: NDArray[np.float64], model: Model, graph: Graph) -> list[Row]:

@@ -1,4 +1,4 @@
-"""The sets of ranges that `quantize` tries, and the operators that it leaves in float."""
+"""The sets of ranges that `quantize` tries."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import replace
@@ -13,7 +13,6 @@ from calispan.tasks.methods import (
     ClippingOptions,
     Method,
     MethodOptions,
-    MinMax,
     choose_method,
     owners_of,
 )
@@ -21,40 +20,7 @@ from calispan.tasks.methods.estimate import estimate
 
 Corrections = Mapping[str, tuple[float, float]]
 
-# Exporters fill an attention mask with anything from -10,000 to minus infinity.
-_MASK_VALUE = -1e4
-_MASKING = MOVING | {Kind.ADD, Kind.MULTIPLY, Kind.SELECT, Kind.FILL}
 _SQUASHING = MOVING | {Kind.SIGMOID, Kind.SOFTMAX}
-
-
-def left_in_float(graph: Graph, unfit: Collection[str]) -> set[str]:
-    """The outputs of every operator that touches an attention mask or an `unfit` tensor.
-
-    Masks are found by their constant, since data without padding never shows them.
-    """
-    constants = {name for name in graph.constants if _is_mask_value(graph, name)}
-    masks = set(constants)
-    for operator in graph.operators:
-        if operator.kind in _MASKING and masks.intersection(operator.inputs):
-            masks.update(operator.outputs)
-    # Such a constant may also be just a bound, as of a Clip.
-    kept = (masks | set(unfit)) - constants
-    touching = (op for op in graph.operators if kept.intersection(op.inputs + op.outputs))
-    return {name for operator in touching for name in operator.outputs if name}
-
-
-def _is_mask_value(graph: Graph, name: str) -> bool:
-    stored = graph.type_of(name)
-    single = stored.is_float and all(length == 1 for length in stored.shape or ())
-    return single and bool(graph.constants[name].item() <= _MASK_VALUE)
-
-
-def unfit_tensors(runs: Runs, corrections: Corrections) -> set[str]:
-    """Those that held a mask or an infinity, or nothing, and were not corrected."""
-    whole = correct(estimate(runs, MinMax()), corrections)
-    unfit = ~whole.usable | (np.array(whole.flags) == "absurdly wide")
-    unfit |= (runs.arrays["masked"] > 0).any(axis=0)
-    return {whole.tensors[column].name for column in set(np.flatnonzero(unfit)) - whole.corrected}
 
 
 def method_for(name: str, dtype: str, options: ClippingOptions) -> Method:

@@ -4,12 +4,17 @@ from calispan.tasks.backends.litert import calibration_results
 from calispan.tasks.backends.litert.dequantized import float_view as float_view
 from calispan.tasks.backends.litert.describe import describe as describe
 from calispan.tasks.backends.litert.graph import read_graph as read_graph
+from calispan.tasks.backends.litert.preparing import edit as edit
 from calispan.tasks.backends.litert.preparing import prepare as prepare
-from calispan.tasks.backends.protocol import Probes, Session
+from calispan.tasks.backends.protocol import Built, Probes, Session
 from calispan.tasks.core.errors import CalispanError, require
+from calispan.tasks.core.graph import Graph, Operator
 from calispan.tasks.core.model import Loaded, Model
-from calispan.tasks.core.precision import Precision
 from calispan.tasks.core.ranges import Ranges, check_usable
+from calispan.tasks.core.recipe import Recipe
+
+MAY_ABORT = INTEGER_ENDS = BUILDS_IN_PYTHON = True
+WHY_PASSED_OVER = "the quantizer has no such integer form of it"
 
 
 def open_session(loaded: Loaded, probes: Probes) -> Session:
@@ -42,8 +47,16 @@ def weight_bits(dtype: str) -> tuple[int, ...]:
     return (8,)
 
 
-def quantize(prepared: Loaded, ranges: Ranges, precision: Precision) -> bytes:
+def quantizes(operator: Operator) -> bool:
+    return True  # ai-edge-quantizer passes over those that it does not know.
+
+
+def counts_as_float(operator: Operator) -> bool:
+    return True
+
+
+def quantize(prepared: Loaded, graph: Graph, recipe: Recipe) -> Built:
     require("ai_edge_quantizer", "quantize")
     from calispan.tasks.backends.litert import quantizer
 
-    return quantizer.quantize(prepared, ranges, precision)
+    return quantizer.quantize(prepared, graph, recipe)

@@ -21,21 +21,16 @@ def float_view(loaded: Loaded, float_inputs: Collection[int], names: Collection[
         tensor = graph.tensors[index]
         return index >= 0 and tensor.type not in FLOAT_TYPES and flatbuffer.has_scale(tensor)
 
-    def float_like(index: int) -> int:
-        twin = editor.tensor(graph.tensors[index].shape)
-        graph.tensors[twin].shapeSignature = graph.tensors[index].shapeSignature
-        return twin
-
     def copy_out(index: int) -> None:
         name = graph.tensors[index].name
         if is_quantized(index) and (index in graph.outputs or text(name) in names):
-            copies[index] = float_like(index)
+            copies[index] = editor.twin(index, "float32")
             graph.tensors[copies[index]].name = name
             editor.operator(Op.DEQUANTIZE, [index], [copies[index]])
 
     for position, index in enumerate(graph.inputs):
         if position in float_inputs and is_quantized(index):
-            graph.inputs[position] = float_like(index)
+            graph.inputs[position] = editor.twin(index, "float32")
             editor.operator(Op.QUANTIZE, [graph.inputs[position]], [index])
         copy_out(index)
     for operator in operators:

@@ -7,7 +7,8 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 from numpy.typing import ArrayLike
 
-from calispan.tasks.backends.litert.flatbuffer import DTYPES, Type
+from calispan.tasks.backends.litert.flatbuffer import DTYPES, Type, ints
+from calispan.tasks.core.grid import Grid
 
 _TYPE_CODES = {dtype: code for code, dtype in DTYPES.items()}
 
@@ -24,6 +25,45 @@ class GraphEditor:
         """Empty the graph of operators, so that they can be put back with others in between."""
         operators, self.graph.operators = self.graph.operators, []
         return list(operators)
+
+    def drop_unread_operators(self) -> None:
+        """Those that have an effect without an output, as assignments do, stay."""
+        read, kept = set(self.graph.outputs), []
+        for operator in reversed(self.graph.operators):
+            if not operator.outputs or read.intersection(operator.outputs):
+                read.update(operator.inputs)
+                kept.append(operator)
+        self.graph.operators = kept[::-1]
+
+    def drop_unread_weights(self) -> None:
+        tree = self.tree
+        for graph in tree.subgraphs:
+            used = {i for node in (graph, *graph.operators) for i in node.inputs + node.outputs}
+            for index, tensor in enumerate(graph.tensors):
+                if index not in used:
+                    tensor.buffer, tensor.sparsity = 0, None
+        kept = {tensor.buffer for graph in tree.subgraphs for tensor in graph.tensors}
+        kept |= {entry.buffer for entry in tree.metadata or ()}
+        kept |= set(ints(tree.metadataBuffer))
+        for index, buffer in enumerate(tree.buffers):
+            buffer.data = buffer.data if index in kept else None
+
+    def twin(self, index: int, dtype: str, grid: Grid | None = None) -> int:
+        """A new activation in the shape of another."""
+        original = self.graph.tensors[index]
+        twin = self.tensor(original.shape, _TYPE_CODES[np.dtype(dtype)])
+        self.graph.tensors[twin].shapeSignature = original.shapeSignature
+        if grid:
+            self.set_scales(twin, [grid.scale], grid.zero_point)
+        return twin
+
+    def set_scales(self, index: int, scales: ArrayLike, zero_point: int = 0, axis: int = 0) -> None:
+        scales = np.ravel(scales).astype(np.float32)
+        self.graph.tensors[index].quantization = schema.QuantizationParametersT(
+            scale=scales,
+            zeroPoint=np.full(len(scales), zero_point, np.int64),
+            quantizedDimension=axis,
+        )
 
     def tensor(self, shape: Sequence[int] = (), type_code: int = Type.FLOAT32) -> int:
         self.graph.tensors.append(schema.TensorT(shape=list(shape), type=type_code))

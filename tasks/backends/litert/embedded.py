@@ -1,15 +1,17 @@
 """Ranges inside a copy of a .circle or .tflite model, where ONE's quantizer looks for them."""
 
-import io
 import struct
-import zipfile
-from typing import Any
 
 import flatbuffers
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from calispan.tasks.backends.litert import flatbuffer
+from calispan.tasks.backends.litert.attachments import (
+    attach,
+    split_attachments,
+    with_attachments_of,
+)
 from calispan.tasks.backends.litert.describe import observed_tensors
 from calispan.tasks.backends.litert.flatbuffer import schema_class
 from calispan.tasks.core.ranges import Ranges
@@ -34,13 +36,13 @@ def embed(ranges: Ranges, content: bytes, label: str) -> bytes:
         tables[index] = tensor.Pack(builder)
     builder.Prep(_ALIGNMENT, 0)
 
-    body, attachments = _split_attachments(content)
+    body, attachments = split_attachments(content)
     patched = bytearray(body) + bytes(-len(body) % _ALIGNMENT) + builder.Bytes[builder.Head() :]
     pointers = graph._tab.Vector(graph._tab.Offset(_TENSORS_SLOT))
     for index, from_end in tables.items():
         place = pointers + 4 * index
         struct.pack_into("<I", patched, place, len(patched) - from_end - place)
-    return _attach(bytes(patched), attachments)
+    return attach(bytes(patched), attachments)
 
 
 def with_profile_tables(content: bytes, label: str) -> bytes:
@@ -58,26 +60,4 @@ def with_profile_tables(content: bytes, label: str) -> bytes:
     for title, table in {"ONE_source_table": sources, "ONE_op_table": operators}.items():
         tree.metadata.append(schema.MetadataT(title, len(tree.buffers)))
         tree.buffers.append(schema.BufferT(np.frombuffer(table, np.uint8)))
-    return _attach(flatbuffer.serialise(tree, content[4:8]), _split_attachments(content)[1])
-
-
-def _split_attachments(content: bytes) -> tuple[bytes, list[tuple[Any, bytes]]]:
-    """TFLite keeps label files in a zip archive that must come last in the file."""
-    if content[-22:-18] != b"PK\x05\x06":
-        return content, []
-    try:
-        with zipfile.ZipFile(io.BytesIO(content)) as archive:
-            files = [(entry, archive.read(entry)) for entry in archive.infolist()]
-    except zipfile.BadZipFile:
-        return content, []
-    return content[: min((entry.header_offset for entry, _ in files), default=None)], files
-
-
-def _attach(content: bytes, attachments: list[tuple[Any, bytes]]) -> bytes:
-    if not attachments:
-        return content
-    stream = io.BytesIO(content)
-    with zipfile.ZipFile(stream, "a") as archive:
-        for entry, data in attachments:
-            archive.writestr(entry, data)
-    return stream.getvalue()
+    return with_attachments_of(content, flatbuffer.serialise(tree, content[4:8]))

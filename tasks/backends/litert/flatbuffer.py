@@ -9,6 +9,7 @@ from ai_edge_litert import schema_py_generated as schema
 from numpy.typing import NDArray
 
 from calispan.tasks.core.errors import CalispanError
+from calispan.tasks.core.grid import Grid
 
 FORMATS = {b"TFL3": "tflite", b"CIR0": "circle"}
 MAX_BYTES = 2**31 - 2**24  # A flatbuffer's limit, less room for what we add.
@@ -146,3 +147,23 @@ def constant_value(tree: Any, tensor: Any) -> NDArray[Any] | None:
 def has_scale(tensor: Any) -> bool:
     scale = tensor.quantization and tensor.quantization.scale
     return scale is not None and len(scale) > 0
+
+
+def grid_of(tensor: Any) -> Grid | None:
+    """An integer activation's, or None for any other tensor."""
+    if tensor.type not in (Type.INT8, Type.UINT8, Type.INT16) or not has_scale(tensor):
+        return None
+    zeros = ints(tensor.quantization.zeroPoint) or [0]
+    return Grid(DTYPES[tensor.type].name, float(tensor.quantization.scale[0]), zeros[0])
+
+
+def signature_names(content: bytes) -> list[list[str]]:
+    """For each signature, the names of its input and then its output tensors."""
+    model = schema.Model.GetRootAs(content)
+    found = []
+    for signature in map(model.SignatureDefs, range(model.SignatureDefsLength())):
+        entries = schema.SignatureDefT.InitFromObj(signature)
+        tensor = model.Subgraphs(entries.subgraphIndex).Tensors
+        ends = [*(entries.inputs or ()), *(entries.outputs or ())]
+        found.append([text(tensor(entry.tensorIndex).Name()) for entry in ends])
+    return found

@@ -18,13 +18,33 @@ _NAMES = {
     Kind.FILL: "FILL",
     Kind.SOFTMAX: "SOFTMAX LOG_SOFTMAX",
     Kind.SIGMOID: "LOGISTIC",
+    Kind.RECTIFIER: "RELU RELU6",
+    Kind.MEASURE: "SHAPE RANK",
     Kind.CAST: "CAST",
     Kind.RESHAPE: "RESHAPE SQUEEZE EXPAND_DIMS",
     Kind.TRANSPOSE: "TRANSPOSE",
     Kind.SLICE: "SLICE STRIDED_SLICE",
     Kind.EXPAND: "BROADCAST_TO",
-    Kind.CONCAT: "CONCATENATION",
+    Kind.CONCAT: "CONCATENATION PACK",
 }
+_CONTROLS = {
+    "RANGE": (0, 1, 2),
+    "POW": (1,),
+    "ONE_HOT": (2, 3),
+    "NON_MAX_SUPPRESSION_V4": (3, 4),
+    "NON_MAX_SUPPRESSION_V5": (3, 4, 5),
+}
+_LAYERS = {
+    "CONV_2D": Layer(0, 1, weight_axis=0, bias=2),
+    "DEPTHWISE_CONV_2D": Layer(0, 1, weight_axis=3, bias=2),
+    "FULLY_CONNECTED": Layer(0, 1, weight_axis=0, bias=2),
+    "TRANSPOSE_CONV": Layer(2, 1, weight_axis=0, bias=3),
+    "CONV_3D": Layer(0, 1, weight_axis=4, bias=2),
+    "CONV_3D_TRANSPOSE": Layer(2, 1, weight_axis=3, bias=3),
+    "GATHER": Layer(1, 0),
+    **dict.fromkeys(("EMBEDDING_LOOKUP", "INSTANCE_NORM", "RMS_NORM"), Layer(0, 1)),
+}
+_SPREADING = ("TRANSPOSE_CONV", "CONV_3D_TRANSPOSE")
 _KINDS = {name: kind for kind, names in _NAMES.items() for name in names.split()}
 
 
@@ -42,9 +62,17 @@ def read_graph(loaded: Loaded) -> Graph:
         if kind is Kind.TRANSPOSE:
             order = constant_value(tree, main.tensors[stored.inputs[1]])
             permutation = None if order is None else tuple((order % max(1, order.size)).tolist())
-        layouts = _layouts(op_type, kind, stored, main)
+        layouts = _layouts(op_type, stored, main)
         return Operator(
-            op_type, kind, names(stored.inputs), names(stored.outputs), layouts, permutation
+            op_type,
+            kind,
+            names(stored.inputs),
+            names(stored.outputs),
+            layouts,
+            permutation,
+            axis=getattr(stored.builtinOptions, "axis", 0),
+            controls=_CONTROLS.get(op_type, ()),
+            spreads=op_type in _SPREADING,
         )
 
     values = ((text(tensor.name), constant_value(tree, tensor)) for tensor in main.tensors)
@@ -63,15 +91,13 @@ def _type(tensor: Any) -> TensorType:
     return TensorType(dtype, tuple(None if length < 0 else length for length in declared))
 
 
-def _layouts(op_type: str, kind: Kind, stored: Any, main: Any) -> tuple[Layer, ...]:
+def _layouts(op_type: str, stored: Any, main: Any) -> tuple[Layer, ...]:
     if op_type == "BATCH_MATMUL":
         left, right = (getattr(stored.builtinOptions, name, False) for name in ("adjX", "adjY"))
-        return Layer(0, 1, -2 if left else -1, -1), Layer(1, 0, -1 if right else -2, -2)
-    if op_type in ("TRANSPOSE_CONV", "CONV_3D_TRANSPOSE"):
-        return (Layer(2, 1),)
-    if op_type == "GATHER":
-        return (Layer(1, 0),)
+        return (
+            Layer(0, 1, -2 if left else -1, -1, -2 if right else -1),
+            Layer(1, 0, -1 if right else -2, -2, -1 if left else -2),
+        )
     if op_type == "INSTANCE_NORM" and len(main.tensors[stored.inputs[0]].shape) == 3:
         return (Layer(0, 1, 1, 1),)  # ONE puts channels before the length.
-    weighted = kind in (Kind.CONVOLUTION, Kind.PRODUCT, Kind.LOOKUP, Kind.NORM)
-    return (Layer(0, 1),) if weighted else ()
+    return (_LAYERS[op_type],) if op_type in _LAYERS else ()

@@ -1,9 +1,16 @@
-"""Put a float .tflite model into a form that ai-edge-quantizer gets right."""
+"""Change a float .tflite model: into a form that ai-edge-quantizer gets right, or by edits."""
 
 from typing import Any
 
+import numpy as np
+from ai_edge_litert import schema_py_generated as schema
+
 from calispan.tasks.backends.litert import flatbuffer
+from calispan.tasks.backends.litert.attachments import with_attachments_of
+from calispan.tasks.backends.litert.editor import GraphEditor
+from calispan.tasks.backends.litert.flatbuffer import Op, Type, constant_value, opcode, text
 from calispan.tasks.backends.litert.running_copy import fold_float16_weights
+from calispan.tasks.core.graph import Edits
 from calispan.tasks.core.model import Loaded
 
 
@@ -11,18 +18,53 @@ def prepare(loaded: Loaded, dtype: str) -> bytes:
     tree = flatbuffer.parse(loaded.content, loaded.model.label)
     # With float16 weights, the quantizer reports success on a model that will not load.
     fold_float16_weights(tree)
-    flatbuffer.name_uniquely(tree)  # It knows tensors by name.
-    for graph in tree.subgraphs:
-        _drop_unused_weights(tree, graph)
-    return flatbuffer.serialise(tree)
+    return _finished(GraphEditor(tree), loaded)
 
 
-def _drop_unused_weights(tree: Any, graph: Any) -> None:
-    used = {index for node in (graph, *graph.operators) for index in node.inputs + node.outputs}
+def edit(prepared: Loaded, edits: Edits) -> bytes:
+    editor = GraphEditor(flatbuffer.parse(prepared.content, prepared.model.label))
+    graph, replaced = editor.graph, set()
     for index, tensor in enumerate(graph.tensors):
-        if index not in used and tensor.type == flatbuffer.Type.FLOAT16:
-            tensor.buffer = 0
-    kept = {tensor.buffer for g in tree.subgraphs for tensor in g.tensors}
-    kept |= {entry.buffer for entry in tree.metadata or ()}
-    for index, buffer in enumerate(tree.buffers):
-        buffer.data = buffer.data if index in kept else None
+        if (values := edits.constants.get(text(tensor.name))) is not None:
+            editor.fill(index, values.astype(flatbuffer.DTYPES[tensor.type]))
+            tensor.shape, tensor.sparsity = list(values.shape), None
+            replaced.add(index)
+    graph.operators = [op for op in graph.operators if not replaced.intersection(op.outputs)]
+    editor.drop_unread_operators()
+    return _finished(editor, prepared)
+
+
+def _finished(editor: GraphEditor, original: Loaded) -> bytes:
+    _products_to_layers(editor)
+    flatbuffer.name_uniquely(editor.tree)  # The quantizer knows tensors by name.
+    editor.tree.signatureDefs = editor.tree.signatureDefs or []  # It fails where there is no list.
+    editor.drop_unread_weights()
+    return with_attachments_of(original.content, flatbuffer.serialise(editor.tree))
+
+
+def _products_to_layers(editor: GraphEditor) -> None:
+    """LiteRT's BATCH_MATMUL cannot take a scale per channel, and FULLY_CONNECTED can."""
+    for operator in editor.take_operators():
+        matrix = _weights_of_product(editor, operator)
+        if matrix is None:
+            editor.graph.operators.append(operator)
+        else:
+            inputs = [
+                operator.inputs[0],
+                editor.constant(matrix),
+                editor.constant(np.zeros(len(matrix))),
+            ]
+            options = schema.FullyConnectedOptionsT(keepNumDims=True)
+            editor.operator(Op.FULLY_CONNECTED, inputs, operator.outputs, options)
+
+
+def _weights_of_product(editor: GraphEditor, operator: Any) -> Any:
+    options = operator.builtinOptions
+    if opcode(editor.tree, operator) != Op.BATCH_MATMUL or getattr(options, "adjX", False):
+        return None
+    data, weights = (editor.graph.tensors[index] for index in operator.inputs)
+    values = constant_value(editor.tree, weights) if weights.type == Type.FLOAT32 else None
+    if values is None or values.ndim > len(data.shape) or set(values.shape[:-2]) - {1}:
+        return None
+    matrix = values.reshape(values.shape[-2:])
+    return matrix if getattr(options, "adjY", False) else matrix.T

@@ -1,30 +1,121 @@
-"""Quantize .tflite models with ai-edge-quantizer."""
+"""Quantize .tflite models with ai-edge-quantizer, and mend what it gets wrong."""
 
+import io
+import logging
 import re
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr
 from typing import Any
 
-from ai_edge_quantizer import quantizer, recipe
+import numpy as np
+from ai_edge_quantizer import qtyping, quantizer
 
-from calispan.tasks.backends.litert.calibration_results import quantization_values
+from calispan.tasks.backends.litert import flatbuffer
+from calispan.tasks.backends.litert.attachments import with_attachments_of
+from calispan.tasks.backends.litert.editor import GraphEditor
+from calispan.tasks.backends.litert.ends import set_ends
+from calispan.tasks.backends.litert.flatbuffer import grid_of, text
 from calispan.tasks.backends.litert.greeting import without_greeting
+from calispan.tasks.backends.protocol import Built
+from calispan.tasks.core.graph import Graph, Operator
+from calispan.tasks.core.grid import fitting_bias, round_weights, storable, weight_scales
 from calispan.tasks.core.model import Loaded
-from calispan.tasks.core.precision import Precision
-from calispan.tasks.core.ranges import Ranges
+from calispan.tasks.core.recipe import Recipe
+
+_LONGEST_SCOPE = 1000  # It cuts longer ones off.
+_quantizing = threading.Lock()
 
 
-def configured(content: bytes, precision: Precision) -> Any:
-    settings = recipe.static_wi8_ai16() if precision.dtype == "int16" else recipe.static_wi8_ai8()
-    tool = quantizer.Quantizer(bytearray(content), settings)
-    # An operator's scope is its outputs' names, each ended by ";".
-    for name in sorted(precision.in_float):
-        scope = f"(^|;){re.escape(name)};"
-        tool.update_quantization_recipe(scope, "*", algorithm_key="no_quantize")
+def quantize(prepared: Loaded, graph: Graph, recipe: Recipe) -> Built:
+    values = {
+        name: {
+            key: np.full((1,) * len(graph.type_of(name).shape or ()), end, np.float32)
+            for key, end in zip(("min", "max"), ends, strict=True)
+        }
+        for name, ends in recipe.ranges.items()
+    }
+    with _quietly():
+        tool = _configured(prepared.content, graph, recipe)
+        content = bytes(tool.quantize(values, enable_progress_report=False).quantized_model)
+    editor = GraphEditor(flatbuffer.parse(content, prepared.model.label))
+    tensors, integer = editor.graph.tensors, {}
+    grids = {text(t.name): grid for t in tensors if (grid := grid_of(t))}
+    for stored in editor.graph.operators:
+        operator = (
+            graph.makers.get(text(tensors[stored.outputs[0]].name)) if stored.outputs else None
+        )
+        if operator and graph.floats(operator.inputs + operator.outputs):
+            touched = [tensors[index] for index in stored.outputs + stored.inputs if index >= 0]
+            found = [grid.dtype for grid in map(grid_of, touched) if grid]
+            if found and not any(t.type == flatbuffer.Type.FLOAT32 for t in touched):
+                integer[operator.name] = found[0]
+                _mend_bias(editor, stored, graph, operator)
+    signatures = flatbuffer.signature_names(prepared.content)
+    grids = {name: grid for name, grid in grids.items() if name in graph.makers}
+    grids |= set_ends(editor, graph, recipe, signatures)
+    flatbuffer.name_uniquely(editor.tree)
+    editor.drop_unread_weights()
+    content = with_attachments_of(prepared.content, flatbuffer.serialise(editor.tree))
+    return Built(content, integer, grids)
+
+
+def _configured(content: bytes, graph: Graph, recipe: Recipe) -> Any:
+    """Inputs and outputs stay floats here, and so does an operator that lacks its type's kernel."""
+    tool = quantizer.Quantizer(bytearray(content))
+    tool.update_quantization_recipe(".*", "*", algorithm_key="no_quantize")
+    for dtype, bits in {"int8": 8, "int16": 16}.items():
+        chosen = [op for op in graph.operators if recipe.precision(op.name) == dtype]
+        scopes = "^(?:{})".format("|".join(map(_scope, chosen)))
+        if chosen:
+            tool.add_static_config(scopes, "*", bits, 8)
+            # With a scale per channel, this operator gives zeros.
+            tool.add_static_config(
+                scopes, "BATCH_MATMUL", bits, 8, qtyping.QuantGranularity.TENSORWISE
+            )
+    for end in ("INPUT", "OUTPUT"):
+        tool.update_quantization_recipe("", end, algorithm_key="no_quantize")
     return tool
 
 
-def quantize(prepared: Loaded, ranges: Ranges, precision: Precision) -> bytes:
-    with without_greeting():
-        result = configured(prepared.content, precision).quantize(
-            quantization_values(ranges), enable_progress_report=False
+def _scope(operator: Operator) -> str:
+    """An operator's scope is its outputs' names, each ended by ";"."""
+    scope = "".join(f"{name};" for name in operator.outputs if name)
+    return re.escape(scope[:_LONGEST_SCOPE]) + ("$" if len(scope) <= _LONGEST_SCOPE else "")
+
+
+def _mend_bias(editor: GraphEditor, stored: Any, graph: Graph, operator: Operator) -> None:
+    """It cuts off a bias that overflows int32. Such a channel needs a coarser scale instead."""
+    layer, name = graph.layer(operator), graph.bias(operator)
+    if not layer or layer.bias is None or name not in graph.constants:
+        return
+    source = grid_of(editor.graph.tensors[stored.inputs[layer.data]])
+    weights, bias = graph.constants.get(operator.inputs[layer.weights]), graph.constants[name]
+    if not source or weights is None:
+        return
+    axis = layer.weight_axis
+    scales = storable(weight_scales(weights, axis, 8), "float32").astype(float)
+    fitting = fitting_bias(scales, bias, source.scale)
+    if (fitting > scales).any():
+        wide = source.dtype == "int16"  # Its bias is int64.
+        scales = scales if wide else fitting.astype(np.float32).astype(float)
+        steps = np.rint(bias / (scales * source.scale))
+        stored.inputs[layer.weights] = editor.constant(
+            round_weights(weights, scales, axis, 8), np.int8
         )
-    return bytes(result.quantized_model)
+        stored.inputs[layer.bias] = editor.constant(steps, np.int64 if wide else np.int32)
+        editor.set_scales(stored.inputs[layer.weights], scales, axis=axis or 0)
+        editor.set_scales(stored.inputs[layer.bias], scales * source.scale)
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """It gives advice, draws progress bars and sets up logging, all for the whole process."""
+    with _quantizing, without_greeting(), redirect_stderr(io.StringIO()):
+        handlers = logging.root.handlers[:]
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                yield
+        finally:
+            logging.root.handlers[:] = handlers

@@ -1,6 +1,6 @@
 """The Backend for .onnx.
 
-Recording needs neither onnx-ir nor the quantizer, and importing them would add about a fifth to
+Recording needs no onnx-ir, and importing it would add 0.3 s to
 its start-up. So `describe` and `session` read the protobuf itself, and the rest is imported late.
 """
 
@@ -10,12 +10,15 @@ import onnx
 
 from calispan.tasks.backends.onnx.describe import describe as describe
 from calispan.tasks.backends.onnx.session import OnnxSession
-from calispan.tasks.backends.protocol import FloatView, Probes, Session
+from calispan.tasks.backends.protocol import Built, FloatView, Probes, Session
 from calispan.tasks.core.errors import CalispanError, require
-from calispan.tasks.core.graph import Graph
+from calispan.tasks.core.graph import Edits, Graph, Operator
 from calispan.tasks.core.model import Loaded, Model
-from calispan.tasks.core.precision import Precision
 from calispan.tasks.core.ranges import Ranges
+from calispan.tasks.core.recipe import Recipe
+
+MAY_ABORT = INTEGER_ENDS = BUILDS_IN_PYTHON = False
+WHY_PASSED_OVER = "it only picks among float values"
 
 
 def read_graph(loaded: Loaded) -> Graph:
@@ -70,7 +73,24 @@ def prepare(loaded: Loaded, dtype: str) -> bytes:
     return preparing.prepare(loaded, dtype)
 
 
-def quantize(prepared: Loaded, ranges: Ranges, precision: Precision) -> bytes:
-    from calispan.tasks.backends.onnx import quantizer
+def edit(prepared: Loaded, edits: Edits) -> bytes:
+    from calispan.tasks.backends.onnx import editing
 
-    return quantizer.quantize(prepared, ranges, precision)
+    return editing.edit(prepared, edits)
+
+
+def quantizes(operator: Operator) -> bool:
+    from calispan.tasks.backends.onnx import qdq
+
+    return operator.op_type in qdq.QUANTIZED
+
+
+def counts_as_float(operator: Operator) -> bool:
+    """In QDQ form, every tensor is a float on its way to the next operator that computes."""
+    return operator.computes
+
+
+def quantize(prepared: Loaded, graph: Graph, recipe: Recipe) -> Built:
+    from calispan.tasks.backends.onnx import qdq
+
+    return qdq.quantize(prepared, graph, recipe)

@@ -27,12 +27,27 @@ _NAMES = {
     Kind.FILL: "ConstantOfShape",
     Kind.SOFTMAX: "Softmax LogSoftmax",
     Kind.SIGMOID: "Sigmoid",
+    Kind.RECTIFIER: "Relu Clip",
+    Kind.MEASURE: "Shape Size",
     Kind.CAST: "Cast Identity",
     Kind.RESHAPE: "Reshape Flatten Squeeze Unsqueeze",
     Kind.TRANSPOSE: "Transpose",
     Kind.SLICE: "Slice",
     Kind.EXPAND: "Expand",
     Kind.CONCAT: "Concat",
+}
+_CONTROLS = {
+    "Resize": (1, 2),
+    "Upsample": (1,),
+    "Range": (0, 1, 2),
+    "OneHot": (0, 1, 2),
+    "NonMaxSuppression": (3, 4),
+    "RoiAlign": (1,),
+    "Clip": (1, 2),
+    "Pad": (2,),
+    "Pow": (1,),
+    "Dropout": (1,),
+    "CastLike": (1,),
 }
 _KINDS = {name: kind for kind, names in _NAMES.items() for name in names.split()}
 
@@ -78,18 +93,35 @@ def _operator(node: ir.Node) -> Operator:
         rank = len(_type(node.outputs[0]).shape or ())
         permutation = tuple(node.attributes.get_ints("perm") or reversed(range(rank)))
     outputs = tuple(map(_name, node.outputs))
-    return Operator(node.op_type, kind, tuple(inputs), outputs, _layouts(node, kind), permutation)
+    return Operator(
+        node.op_type,
+        kind,
+        tuple(inputs),
+        outputs,
+        _layouts(node, kind),
+        permutation,
+        axis=node.attributes.get_int("axis", 0) if kind is Kind.CONCAT else 0,
+        controls=_CONTROLS.get(node.op_type, ()),
+        alias=node.name or "",
+        spreads=node.op_type == "ConvTranspose",
+    )
 
 
 def _layouts(node: ir.Node, kind: Kind) -> tuple[Layer, ...]:
     if kind is Kind.PRODUCT:
         left, right = (node.attributes.get_int(name) for name in ("transA", "transB"))
-        return Layer(0, 1, -2 if left else -1, -1), Layer(1, 0, -1 if right else -2, -2)
+        bias = 2 if node.op_type == "Gemm" else None
+        return (
+            Layer(0, 1, -2 if left else -1, -1, -2 if right else -1, bias),
+            Layer(1, 0, -1 if right else -2, -2, -1 if left else -2),
+        )
+    if kind is Kind.CONVOLUTION:
+        return (Layer(0, 1, 1, 1, int(node.op_type == "ConvTranspose"), 2),)
     if kind is Kind.LOOKUP:
         return (Layer(1, 0),)
     if node.op_type in ("LayerNormalization", "RMSNormalization"):
         return (Layer(0, 1),)
-    return (Layer(0, 1, 1, 1),) if kind in (Kind.CONVOLUTION, Kind.NORM) else ()
+    return (Layer(0, 1, 1, 1),) if kind is Kind.NORM else ()
 
 
 def _captured(node: ir.Node) -> Iterator[ir.Value]:

@@ -10,7 +10,7 @@ from calispan.tasks.backends import backend_for, derived, open_session, read_gra
 from calispan.tasks.backends.protocol import Probes
 from calispan.tasks.chunk import probe
 from calispan.tasks.core.graph import Kind
-from calispan.tasks.core.precision import Precision
+from calispan.tasks.core.recipe import Decision, Recipe
 from tests import models
 from tests.helpers import FLT_MAX, entries, f32, random_samples, warned, write_dataset
 from tests.references import one_minmax, parse_ommd
@@ -133,8 +133,17 @@ def test_a_model_is_prepared_quantized_and_run_without_its_file(network):
     network.model.path.unlink()
     backend = backend_for(network.model.format)
     prepared = derived(network.model, backend.prepare(network, "int8"))
-    precision = Precision("int8", backend.weight_bits("int8")[0])
-    quantized = derived(network.model, backend.quantize(prepared, ranges, precision))
+    graph = read_graph(prepared)
+    operators = {op.name: Decision("int8") for op in graph.operators}
+    ends = dict.fromkeys(
+        graph.inputs + graph.outputs if backend.INTEGER_ENDS else (), Decision("int8")
+    )
+    bits, table = backend.weight_bits("int8")[0], {name: ranges[name] for name in ranges}
+    built = backend.quantize(
+        prepared, graph, Recipe("minmax", "int8", bits, table, operators, ends)
+    )
+    assert built.integer == dict.fromkeys(operators, "int8")
+    quantized = derived(network.model, built.content)
     assert "already quantized" in quantized.model.refusal
     outputs = []
     for loaded in (network, prepared, backend.float_view(quantized, [0], ()).loaded):

@@ -6,41 +6,15 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 from ai_edge_litert import schema_py_generated as schema
-from ai_edge_litert.interpreter import Interpreter
 
 import calispan
 from calispan.tasks.methods import METHODS
 from tests import models
+from tests.deployed import infer, sqnr
 from tests.helpers import FLT_MAX, random_samples, refused, warned
 from tests.model_builder import ModelBuilder
-
-
-def infer(path, samples):
-    """The first output for each sample, as floats, by the runtime alone."""
-    if path.suffix == ".onnx":
-        session = onnxruntime.InferenceSession(path)
-        return np.array([session.run(None, {"x": x})[0] for x in samples], float)
-    interpreter = Interpreter(str(path))
-    interpreter.allocate_tensors()
-    given, taken = interpreter.get_input_details()[0], interpreter.get_output_details()[0]
-    outputs = []
-    for x in samples:
-        scale, zero = given["quantization"]
-        if scale:
-            limits = np.iinfo(given["dtype"])
-            x = np.clip(np.round(x / scale) + zero, limits.min, limits.max).astype(given["dtype"])
-        interpreter.set_tensor(given["index"], x)
-        interpreter.invoke()
-        y, (scale, zero) = interpreter.get_tensor(taken["index"]), taken["quantization"]
-        outputs.append((y.astype(float) - zero) * (scale or 1))
-    return np.array(outputs)
-
-
-def sqnr(wanted, found):
-    return 10 * np.log10(np.sum(wanted**2) / np.sum((wanted - found) ** 2))
 
 
 @pytest.fixture(params=[".tflite", ".onnx"])
@@ -68,6 +42,7 @@ def test_auto_publishes_the_best_candidate_on_held_out_samples(job):
     assert result.scores.cosine == pytest.approx(cosines.mean(), abs=1e-4)
 
 
+@pytest.mark.filterwarnings("ignore:The model is poor")
 def test_auto_clips_a_stray_sample_and_int16_is_finer(job):
     samples, model, output = job
     clean = samples.copy()
@@ -153,7 +128,9 @@ def test_a_large_output_does_not_hide_a_small_one(tmp_path):
 def test_compare_ranks_the_damaged_tensor_first(job, cli):
     samples, model, output = job
     name = calispan.load_model(model).tensors[3].name
-    calispan.quantize(samples, model, output, method="minmax", corrections={name: (0, 0.3)})
+    with warned("ruined|poor"):
+        options = {"method": "minmax", "corrections": {name: (0, 0.3)}, "repair": False}
+        calispan.quantize(samples, model, output, **options)
     np.save("data.npy", samples)
     command = ["compare", "data.npy", "--model", model, "--quantized", output]
     found = json.loads(cli(*command, "--json").out)
@@ -172,7 +149,7 @@ def test_a_model_that_does_not_run_is_not_published(cnn, calib, monkeypatch):
     def broken(*_):
         return [calispan.CalispanError("it cannot load.")]
 
-    monkeypatch.setattr("calispan.pipeline.jobs.compare.output_scores", broken)
+    monkeypatch.setattr("calispan.pipeline.jobs.scoring.output_scores", broken)
     with refused("no working model came out.*it cannot load"):
         calispan.quantize(calib, cnn, "q.tflite", method="minmax")
     assert not Path("q.tflite").exists()

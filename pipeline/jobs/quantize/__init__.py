@@ -1,0 +1,160 @@
+"""From data to a quantized model: record, build candidates, verify the best, and mend it."""
+
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, Unpack
+
+from calispan.pipeline.execution.kept import open_kept
+from calispan.pipeline.execution.schedulers import open_scheduler
+from calispan.pipeline.jobs.quantize.request import Request, by_name, named_method, patterns
+from calispan.pipeline.jobs.quantize.result import Quantization
+from calispan.pipeline.jobs.quantize.stages import make_model
+from calispan.pipeline.jobs.scoring import judge_for
+from calispan.pipeline.publishing.outputs import (
+    PathArg,
+    checked_output,
+    job_inputs,
+    require_suffix,
+)
+from calispan.pipeline.publishing.publish import publish_bytes
+from calispan.tasks.backends import ModelLike, backend_for, load_model
+from calispan.tasks.chunk.score import Metric
+from calispan.tasks.core.errors import CalispanError
+from calispan.tasks.core.goal import Goal
+from calispan.tasks.core.model import Model
+from calispan.tasks.core.recipe import Recipe
+from calispan.tasks.datasets import DataLike, open_dataset
+from calispan.tasks.formats import recipe_json
+from calispan.tasks.formats.labels import LabelsLike
+from calispan.tasks.methods import ClippingOptions
+
+
+def quantize(
+    data: DataLike,
+    model: ModelLike,
+    output: PathArg,
+    *,
+    method: str = "auto",
+    dtype: str = "int8",
+    weight_bits: int | None = None,
+    corrections: Mapping[str, tuple[float, float]] | None = None,
+    keep_float: str | Iterable[str] = (),
+    keep_int16: str | Iterable[str] = (),
+    integer_only: bool = False,
+    io: str | None = None,
+    repair: bool = True,
+    min_sqnr: float | None = None,
+    max_drop: float | None = None,
+    labels: LabelsLike | None = None,
+    metric: Metric | None = None,
+    recipe: PathArg | None = None,
+    save_recipe: PathArg | None = None,
+    runs: PathArg | None = None,
+    overwrite: bool = False,
+    workers: int | None = None,
+    scheduler: Any = None,
+    progress: bool = False,
+    **options: Unpack[ClippingOptions],
+) -> Quantization:
+    """Calibrate a model, quantize it, and verify it. A ruined model is repaired, or refused.
+
+    Args:
+        data: A Dataset, or anything that `open_dataset` takes.
+        model: A float .tflite or .onnx model.
+        output: The quantized model, in the same format.
+        method: One of `estimate_ranges`, or "auto", which tries them all and keeps the one with
+            the least error on held-out samples.
+        dtype: The activations' type: "int8" or "int16".
+        weight_bits: 7 or 8. The default is 7 for ONNX with int8 activations, since 8 can overflow
+            on x86 processors without VNNI, and 8 otherwise.
+        corrections: The (min, max) to give some tensors instead, by name or key.
+        keep_float: Operators to leave in float, by their output's name, a glob or their type.
+        keep_int16: Operators to give 16-bit activations, likewise.
+        integer_only: Leave no operator in float, and fail if that cannot be done.
+        io: The type of a .tflite's inputs and outputs: "int8", "uint8" or "float32". By default
+            it is `dtype`, and repair may change it.
+        repair: If false, a ruined model is written as it is, with a warning.
+        min_sqnr: Decibels that every output must reach on held-out samples. The fewest layers
+            are given more precision to get there.
+        max_drop: How far the accuracy or `metric` may fall, likewise.
+        labels: Each sample's class, by its original index: a .npy file, a text file with one on
+            each line, or an array. Both models' top-1 accuracy on the first output is reported.
+        metric: Instead, a function of a sample's original index and its list of outputs, where
+            higher is better. Its mean is reported for both models.
+        recipe: A file from `save_recipe`, edited or not, to build from with no search.
+        save_recipe: A .json file to write every decision to.
+        runs: A .zarr store that keeps the recordings. An interrupted job resumes from it, and a
+            second try on the same model and data records nothing.
+        overwrite: Replace an existing output.
+        workers: How many threads or processes to use. By default, the cores available.
+        scheduler: "sync", "threads", "processes", a cluster's address or a Client.
+        progress: Show progress on standard error.
+        options: Those of the named method, as in `estimate_ranges`.
+    """
+    named = named_method(method, dtype, options)
+    model = load_model(model)
+    backend = backend_for(model.format)
+    backend.check_quantizable(model)
+    stored = (
+        None if recipe is None else _read_recipe(Path(recipe), model, method, dtype, weight_bits)
+    )
+    dtype = stored.dtype if stored else dtype
+    default_bits = stored.weight_bits if stored else backend.weight_bits(dtype)[0]
+    request = Request(
+        model,
+        named,
+        dtype,
+        default_bits if weight_bits is None else weight_bits,
+        by_name(model, corrections),
+        patterns(keep_float),
+        patterns(keep_int16),
+        integer_only,
+        io,
+        Goal(repair, min_sqnr, max_drop),
+    )
+    dataset = open_dataset(data, model)
+    judge = judge_for(dataset, labels, metric, request.goal)
+    require_suffix(output, (f".{model.format}",), f"the quantized model is a .{model.format} file")
+    targets = [checked_output(output, overwrite, job_inputs(dataset, model))]
+    if save_recipe is not None:
+        require_suffix(save_recipe, (".json",), "a recipe is a JSON file")
+        targets.append(checked_output(save_recipe, overwrite, job_inputs(dataset, model)))
+
+    with ExitStack() as stack:
+        where, kept = stack.enter_context(open_scheduler(scheduler, workers)), None
+        if runs is not None and not stored:
+            fingerprint = dataset.fingerprint() | {"model": model.digest}
+            kept = stack.enter_context(
+                open_kept(runs, "quantize", fingerprint, job_inputs(dataset, model))
+            )
+        made = make_model(
+            request,
+            dataset,
+            judge,
+            (stored, str(recipe)) if stored else None,
+            where,
+            kept,
+            progress,
+        )
+        publish_bytes(dict(zip(targets, (made.content, made.recipe), strict=False)))
+    return made.result
+
+
+def _read_recipe(
+    path: Path, model: Model, method: str, dtype: str, weight_bits: int | None
+) -> Recipe:
+    recipe = recipe_json.read(path)
+    if recipe.model_digest != model.digest:
+        raise CalispanError(
+            f"{path}: was made for another model than {model.label}. Give that very file, or "
+            "make a new recipe with --save-recipe."
+        )
+    for flag, fits in {
+        "--method": method in ("auto", recipe.method),
+        "--dtype": dtype in ("int8", recipe.dtype),
+        "--weight-bits": weight_bits in (None, recipe.weight_bits),
+    }.items():
+        if not fits:
+            raise CalispanError(f"{path}: has its own {flag}. Leave that flag out, or the recipe.")
+    return recipe

@@ -1,0 +1,132 @@
+"""The recipes that `quantize` starts from: drafted from a recording, or read from a file."""
+
+from dataclasses import replace
+from difflib import get_close_matches
+
+import numpy as np
+
+from calispan.pipeline.jobs.quantize.request import Request
+from calispan.tasks.backends import backend_for
+from calispan.tasks.core.errors import CalispanError, listing
+from calispan.tasks.core.graph import Graph, Operator
+from calispan.tasks.core.model import Model
+from calispan.tasks.core.ranges import Ranges, correct
+from calispan.tasks.core.recipe import FLOAT, Decision, Recipe
+from calispan.tasks.core.runs import Runs
+from calispan.tasks.methods import MinMax
+from calispan.tasks.methods.estimate import estimate
+from calispan.tasks.passes.precisions import (
+    decide_ends,
+    decide_operators,
+    matching,
+    range_table,
+    unfit_tensors,
+)
+
+ASKED = "it was asked for"
+
+
+def drafted(request: Request, graph: Graph, runs: Runs, held_out: bool) -> Recipe:
+    """With the full ranges."""
+    backend, whole = backend_for(request.model.format), estimate(runs, MinMax())
+    whole = correct(whole, {x: ends for x, ends in request.corrections.items() if x in whole})
+    ranges = range_table(whole, graph)
+    unfit = (
+        unfit_tensors(runs, whole) - ranges.keys()
+        if request.integer_only
+        else unfit_tensors(runs, whole)
+    )
+
+    def quantizes(operator: Operator) -> bool:
+        forced = request.integer_only and backend.counts_as_float(operator)
+        return forced or backend.quantizes(operator)
+
+    recipe = Recipe(
+        method=whole.method,
+        dtype=request.dtype,
+        weight_bits=request.weight_bits,
+        ranges=ranges,
+        operators=decide_operators(graph, request.dtype, quantizes, unfit, request.integer_only),
+        ends=decide_ends(graph, request.dtype, unfit) if backend.INTEGER_ENDS else {},
+        integer_only=request.integer_only,
+        held_out=held_out,
+        model_digest=request.model.digest,
+    )
+    return _as_asked(recipe, request, graph)
+
+
+def with_ranges(recipe: Recipe, ranges: Ranges, graph: Graph) -> Recipe:
+    """Where a method gives no usable range, as when percentiles cross, the full one stays."""
+    return replace(
+        recipe, method=ranges.method, ranges={**recipe.ranges, **range_table(ranges, graph)}
+    )
+
+
+def given(
+    recipe: Recipe, label: str, request: Request, prepared: Model, graph: Graph
+) -> tuple[Recipe, Ranges]:
+    """A user's recipe, checked against the model, and with the flags' changes made to it."""
+    for name in (recipe.ranges.keys() | recipe.operators.keys()) - {*graph.inputs, *graph.makers}:
+        close = get_close_matches(name, list(graph.makers))
+        hint = f"Did you mean {listing(close)}?" if close else "Remove it."
+        raise CalispanError(f"{label}: {prepared.label} has no tensor '{name}'. {hint}")
+    for name in recipe.operators:
+        if name not in graph.makers or graph.makers[name].name != name:
+            raise CalispanError(
+                f"{label}: '{name}' cannot have a precision. Give that to an operator's first "
+                "output, or give an input its type under io."
+            )
+    ends = (
+        graph.floats(graph.inputs + graph.outputs)
+        if backend_for(prepared.format).INTEGER_ENDS
+        else ()
+    )
+    for name in recipe.ends.keys() - set(ends):
+        raise CalispanError(
+            f"{label}: '{name}' under io is no input or output whose type can change."
+        )
+    table = np.array(
+        [recipe.ranges.get(t.name, (np.nan, np.nan)) for t in prepared.tensors], np.float32
+    )
+    ranges = Ranges(prepared.tensors, table[:, 0], table[:, 1], recipe.method)
+    ranges = correct(ranges, {x: ends for x, ends in request.corrections.items() if x in ranges})
+    corrected = {prepared.tensors[column].name for column in ranges.corrected}
+    recipe = replace(
+        recipe,
+        ranges={**recipe.ranges, **{name: ranges[name] for name in corrected}},
+        integer_only=recipe.integer_only or request.integer_only,
+    )
+    return _as_asked(recipe, request, graph), ranges
+
+
+def check_patterns(request: Request, graph: Graph) -> tuple[set[str], set[str]]:
+    """The operators to keep in int16, and those to keep in float."""
+    keys = {str(tensor.key): tensor.name for tensor in request.model.tensors}
+    return (
+        matching(graph, request.keep_int16, keys, "--keep-int16"),
+        matching(graph, request.keep_float, keys, "--keep-float"),
+    )
+
+
+def _as_asked(recipe: Recipe, request: Request, graph: Graph) -> Recipe:
+    wider, floats = check_patterns(request, graph)
+    # What must stay exact, or has no range, is not quantized for being named.
+    recipe = recipe.deciding(
+        Decision("int16", ASKED), (x for x in sorted(wider) if recipe.precision(x) != FLOAT)
+    )
+    recipe = recipe.deciding(Decision(FLOAT, ASKED), sorted(floats))
+    if request.io:
+        recipe = recipe.deciding(Decision(request.io), ends=recipe.ends)
+    _check_ranges(recipe, graph)
+    return recipe
+
+
+def _check_ranges(recipe: Recipe, graph: Graph) -> None:
+    quantized = (op for op in graph.operators if recipe.precision(op.name) != FLOAT)
+    needed = {name for name, end in recipe.ends.items() if end.dtype != FLOAT}
+    needed.update(name for op in quantized for name in graph.floats(op.inputs + op.outputs))
+    if lacking := sorted(needed - recipe.ranges.keys() - graph.constants.keys()):
+        raise CalispanError(
+            f"There is no finite range for {listing(lacking)}, so that cannot be quantized. "
+            "Give one with --set NAME=MIN,MAX, or leave it in float."
+        )

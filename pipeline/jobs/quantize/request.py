@@ -1,0 +1,69 @@
+"""What the user asks of `quantize`, checked."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from calispan.tasks.backends import backend_for
+from calispan.tasks.core.errors import CalispanError, one_of
+from calispan.tasks.core.goal import Goal
+from calispan.tasks.core.model import Model
+from calispan.tasks.core.recipe import FLOAT, IO_TYPES, Ends
+from calispan.tasks.core.selection import find_tensor
+from calispan.tasks.methods import METHODS, ClippingOptions, Method, owners_of
+from calispan.tasks.methods.candidates import method_for
+
+
+@dataclass(frozen=True)
+class Request:
+    model: Model
+    method: Method | None
+    """None stands for auto."""
+    dtype: str
+    weight_bits: int
+    corrections: Mapping[str, Ends]
+    """By name, since preparing the model can move its operators."""
+    keep_float: tuple[str, ...]
+    keep_int16: tuple[str, ...]
+    integer_only: bool
+    io: str | None
+    goal: Goal
+
+    def __post_init__(self) -> None:
+        model, backend = self.model, backend_for(self.model.format)
+        if self.weight_bits not in (widths := backend.weight_bits(self.dtype)):
+            raise CalispanError(
+                f"{model.label}: a .{model.format} model's weights have "
+                f"{' or '.join(map(str, sorted(widths)))} bits, not {self.weight_bits}."
+            )
+        if self.io is not None:
+            one_of("io", self.io, IO_TYPES)
+        if self.io not in (None, FLOAT) and not backend.INTEGER_ENDS:
+            raise CalispanError(
+                f"{model.label}: a .{model.format} model keeps its float inputs and outputs. "
+                "Leave --io out."
+            )
+        if self.integer_only and self.keep_float:
+            raise CalispanError(
+                "--integer-only and --keep-float contradict each other. Use --keep-int16 instead."
+            )
+
+
+def named_method(method: str, dtype: str, options: ClippingOptions) -> Method | None:
+    one_of("method", method, ("auto", *METHODS))
+    one_of("dtype", dtype, ("int8", "int16"))
+    tuned = [name for name, value in options.items() if value is not None and owners_of(name)]
+    if method == "auto" and tuned:
+        raise CalispanError(f"auto tries each method as it is. Choose one to set {min(tuned)}.")
+    named = method_for("minmax" if method == "auto" else method, dtype, options)
+    return None if method == "auto" else named
+
+
+def by_name(model: Model, corrections: Mapping[str, Ends] | None) -> dict[str, Ends]:
+    return {
+        model.tensors[find_tensor(model.tensors, name)].label: ends
+        for name, ends in (corrections or {}).items()
+    }
+
+
+def patterns(given: str | Iterable[str]) -> tuple[str, ...]:
+    return (given,) if isinstance(given, str) else tuple(given)

@@ -1,0 +1,98 @@
+"""Build recipes into models, and score them."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple
+
+from calispan.pipeline.execution.executor import execute
+from calispan.pipeline.execution.job import Job
+from calispan.pipeline.execution.schedulers import Scheduler
+from calispan.pipeline.jobs.scoring import scoring_job
+from calispan.tasks.backends import backend_for, derived
+from calispan.tasks.backends.protocol import Built
+from calispan.tasks.chunk.build import build_chunk, built_models
+from calispan.tasks.chunk.score import Judge
+from calispan.tasks.core.errors import CalispanError
+from calispan.tasks.core.graph import Graph
+from calispan.tasks.core.model import Loaded
+from calispan.tasks.core.recipe import Recipe
+from calispan.tasks.core.scores import Scores
+from calispan.tasks.datasets.dataset import Dataset
+
+# A round holds all of its models, and a session of each, at once.
+_ROUND_BYTES, _MOST_IN_A_ROUND = 256 * 2**20, 64
+_PROCESSES_FROM_OPERATORS = 1500  # In all of a round's models. Fewer do not repay the start-up.
+
+
+class Trial(NamedTuple):
+    recipe: Recipe
+    built: Built | None = None
+    scores: Scores | None = None
+    failure: str = ""
+    """Why there are no scores."""
+
+
+@dataclass(frozen=True)
+class Trials:
+    reference: Loaded
+    """The float model that they are scored against."""
+    prepared: Loaded
+    """The one that they are built from."""
+    graph: Graph
+    dataset: Dataset
+    judge: Judge
+    where: Scheduler
+
+    def on_fewer(self, count: int) -> "Trials":
+        """On that many samples, spread over them all."""
+        step = -(-len(self.dataset) // count)
+        return replace(self, dataset=replace(self.dataset, samples=self.dataset.samples[::step]))
+
+    def one(self, recipe: Recipe) -> Trial:
+        return next(self.run([recipe]))
+
+    def run(self, recipes: Sequence[Recipe], progress: bool = False) -> Iterator[Trial]:
+        size = max(2, min(_MOST_IN_A_ROUND, _ROUND_BYTES // len(self.prepared.content)))
+        for start in range(0, len(recipes), size):
+            yield from self._round(recipes[start : start + size], progress)
+
+    def _round(self, recipes: Sequence[Recipe], progress: bool) -> Iterator[Trial]:
+        built = self._build(recipes, progress)
+        models: dict[int, Loaded] = {}
+        results: dict[int, Scores | CalispanError] = {}
+        for position, each in enumerate(built):
+            try:
+                if isinstance(each, CalispanError):
+                    raise each
+                models[position] = derived(self.prepared.model, each.content, "the quantized model")
+            except CalispanError as error:
+                results[position] = error
+        if models:
+            job = scoring_job(
+                self.dataset, self.reference, list(models.values()), self.judge, self.where
+            )
+            results |= zip(models, execute(job, self.where, progress), strict=True)
+        for position, (recipe, each) in enumerate(zip(recipes, built, strict=True)):
+            result, model = results[position], each if isinstance(each, Built) else None
+            if isinstance(result, Scores):
+                yield Trial(recipe, model, result)
+            else:
+                yield Trial(recipe, model, failure=str(result))
+
+    def _build(self, recipes: Sequence[Recipe], progress: bool) -> list[Built | CalispanError]:
+        model = self.prepared.model
+        long = len(recipes) * model.operators >= _PROCESSES_FROM_OPERATORS
+        job = Job(
+            name="quantize",
+            activity="Quantizing",
+            rows=recipes,
+            chunk_size=1,
+            work=partial(build_chunk, model),
+            merge=None,
+            finish=partial(built_models, len(recipes)),
+            models=[self.prepared],
+            unit="candidates",
+            needs_processes=long and backend_for(model.format).BUILDS_IN_PYTHON,
+        )
+        return execute(job, self.where, progress)

@@ -1,0 +1,118 @@
+"""Add nodes to an ONNX graph, under names that are not taken."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from calispan.tasks.core.grid import Grid
+
+
+class Nodes:
+    """Each new node goes just before the node that is given."""
+
+    def __init__(self, graph: ir.Graph) -> None:
+        self._graph = graph
+        self._taken = set(ir.convenience.create_value_mapping(graph))
+        self._taken.update(node.name or "" for node in graph)
+
+    def constant(self, name: str, values: NDArray[Any]) -> ir.Value:
+        name = self._fresh(name)
+        value = ir.Value(name=name, const_value=ir.Tensor(np.asarray(values, order="C"), name=name))
+        self._graph.register_initializer(value)
+        return value
+
+    def add(
+        self,
+        op_type: str,
+        inputs: Sequence[ir.Value],
+        name: str,
+        before: ir.Node,
+        **attributes: Any,
+    ) -> ir.Value:
+        name = self._fresh(name)
+        node = ir.node(op_type, inputs, attributes, outputs=[ir.Value(name=name)], name=name)
+        self._graph.insert_before(before, node)
+        return node.outputs[0]
+
+    def weights(
+        self,
+        name: str,
+        steps: NDArray[Any],
+        scales: NDArray[Any],
+        axis: int | None,
+        before: ir.Node,
+    ) -> ir.Value:
+        stored = {
+            "quantized": steps,
+            "scale": scales,
+            "zero_point": np.zeros(scales.shape, steps.dtype),
+        }
+        inputs = [self.constant(f"{name}_{part}", values) for part, values in stored.items()]
+        attributes = {} if axis is None else {"axis": axis}
+        return self.add("DequantizeLinear", inputs, f"{name}_dequantized", before, **attributes)
+
+    def dequantize(
+        self, value: ir.Value, name: str, grid: Grid, float_type: str, before: ir.Node
+    ) -> ir.Value:
+        inputs = [value, *self._parameters(name, grid, float_type)]
+        return self.add("DequantizeLinear", inputs, f"{name}_dequantized", before)
+
+    def round_trip(
+        self, value: ir.Value, name: str, grid: Grid, float_type: str, before: ir.Node
+    ) -> ir.Value:
+        """A copy of the tensor that lies on the grid."""
+        parameters = self._parameters(name, grid, float_type)
+        stored = self.add("QuantizeLinear", [value, *parameters], f"{name}_quantized", before)
+        return self.add("DequantizeLinear", [stored, *parameters], f"{name}_dequantized", before)
+
+    def round_trip_all(self, value: ir.Value, name: str, grid: Grid, float_type: str) -> ir.Value:
+        """The same, and all that read the tensor now read the copy."""
+        maker, uses = value.producer(), list(value.uses())
+        assert maker
+        anchor = ir.node("Identity", [])  # Marks the place right after the maker.
+        self._graph.insert_after(maker, anchor)
+        made = self.round_trip(value, name, grid, float_type, anchor)
+        self._graph.remove(anchor)
+        for node, position in uses:
+            node.replace_input_with(position, made)
+        self._hand_over_output(value, made)
+        return made
+
+    def bypass(self, node: ir.Node, value: ir.Value) -> None:
+        """Remove a node, and let its input take the place and the name of its output."""
+        (old,) = node.outputs
+        name, is_output = old.name, old.is_graph_output()
+        old.replace_all_uses_with(value, replace_graph_outputs=True)
+        self._graph.remove(node, safe=True)
+        value.name = name
+        if is_output:
+            value.type, value.shape = old.type, old.shape
+
+    def _hand_over_output(self, old: ir.Value, new: ir.Value) -> None:
+        if old.is_graph_output():
+            name, old.name = old.name, self._fresh(f"{old.name}_float")
+            new.name, new.type, new.shape, new.doc_string = (
+                name,
+                old.type,
+                old.shape,
+                old.doc_string,
+            )
+            for position, output in enumerate(self._graph.outputs):
+                if output is old:
+                    self._graph.outputs[position] = new
+
+    def _parameters(self, name: str, grid: Grid, float_type: str) -> list[ir.Value]:
+        return [
+            self.constant(f"{name}_scale", np.array(grid.scale, float_type)),
+            self.constant(f"{name}_zero_point", np.array(grid.zero_point, grid.dtype)),
+        ]
+
+    def _fresh(self, wanted: str) -> str:
+        name, number = wanted, 1
+        while name in self._taken:
+            name, number = f"{wanted}_{number}", number + 1
+        self._taken.add(name)
+        return name

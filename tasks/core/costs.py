@@ -1,0 +1,71 @@
+"""How much of a model's work and weights each operator accounts for."""
+
+import math
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+
+from calispan.tasks.core.graph import Graph, Kind, Operator, Shape
+
+
+@dataclass(frozen=True)
+class Costs:
+    multiply_adds: Mapping[str, int]
+    """By operator, for one sample."""
+    weights: Mapping[str, tuple[int, frozenset[str]]]
+    """Each float constant's size, and the operators that read it."""
+
+    def multiply_add_share(self, operators: Collection[str]) -> float | None:
+        total = sum(self.multiply_adds.values())
+        return sum(self.multiply_adds.get(name, 0) for name in operators) / total if total else None
+
+    def weight_share(self, operators: Collection[str]) -> float | None:
+        """A constant counts if it is stored for none but these operators."""
+        total = sum(size for size, _ in self.weights.values())
+        chosen = sum(size for size, readers in self.weights.values() if readers <= set(operators))
+        return chosen / total if total else None
+
+
+def open_shapes(graph: Graph) -> set[str]:
+    """The tensors whose size counts, and that only a run can tell. A free batch size is 1."""
+    products = (op for op in graph.operators if op.kind in (Kind.CONVOLUTION, Kind.PRODUCT))
+    shapes = {x: graph.type_of(x).shape for op in products for x in (op.inputs[0], op.name)}
+    return {name for name, shape in shapes.items() if shape is None or None in shape[1:]}
+
+
+def measure_costs(graph: Graph, seen: Mapping[str, Shape]) -> Costs:
+    """`seen` has the shapes that one sample gave the `open_shapes`."""
+    weights = {
+        name: (size, frozenset(op.name for op in graph.readers[name]))
+        for name in graph.floats(graph.constants)
+        if (size := math.prod(filter(None, graph.type_of(name).shape or ()))) > 1
+        and graph.readers[name]
+    }
+    counts = {op.name: _multiply_adds(graph, op, seen) for op in graph.operators}
+    return Costs({name: count for name, count in counts.items() if count}, weights)
+
+
+def _multiply_adds(graph: Graph, operator: Operator, seen: Mapping[str, Shape]) -> int:
+    def shape(name: str) -> list[int]:
+        return [length or 1 for length in seen.get(name) or graph.type_of(name).shape or (1,)]
+
+    layer = graph.layer(operator)
+    if operator.kind in (Kind.CONVOLUTION, Kind.PRODUCT):
+        layer = layer or operator.layouts[0]
+        data, output = shape(operator.inputs[layer.data]), shape(operator.name)
+        weights = shape(operator.inputs[layer.weights])
+        if operator.kind is Kind.PRODUCT and not graph.layer(operator):
+            return math.prod(output) * data[max(layer.input_axis, -len(data))]
+        if operator.kind is Kind.PRODUCT:
+            channels = weights[layer.weight_axis or 0] if len(weights) > 1 else 1
+            return math.prod(output) * math.prod(weights[-2:]) // channels
+        side, axis = (data, layer.input_axis) if operator.spreads else (output, layer.output_axis)
+        return math.prod(side) // side[min(axis, len(side) - 1)] * math.prod(weights)
+    if operator.kind is Kind.OTHER and operator.name not in graph.fixed:
+        # Such as a recurrent layer. It uses each of its matrices at least once.
+        matrices = map(shape, graph.floats(x for x in operator.inputs if x in graph.fixed))
+        widest = max(
+            (math.prod(shape(x)) for x in operator.inputs if x not in graph.fixed), default=0
+        )
+        sizes = (math.prod(each) for each in matrices if sum(n > 1 for n in each) > 1)
+        return sum(size for size in sizes if size > widest)
+    return 0

@@ -1,0 +1,80 @@
+"""Each sample's class, from a file or an array, as a measure of a classifier's outputs."""
+
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from calispan.tasks.core.errors import CalispanError, file_errors, plural
+
+LabelsLike = str | PathLike[str] | ArrayLike
+_EXPECTED = "Expected each sample's class, as a whole number from 0."
+
+
+@dataclass(frozen=True, eq=False)
+class Accuracy:
+    """1 if the first output picks the sample's class, and 0 if not."""
+
+    label: str
+    classes: NDArray[np.int64]
+
+    def __call__(self, sample: int, outputs: list[NDArray[Any]]) -> float:
+        scores, wanted = outputs[0], self.classes[sample]
+        if scores.size == 1 and scores.dtype.kind != "f":
+            return float(scores.item() == wanted)
+        if scores.size < 2 or scores.size != max(scores.shape):
+            raise CalispanError(
+                f"{self.label}: labels need one score per class in the first output, but its "
+                f"shape is {scores.shape}. In Python, give metric= instead."
+            )
+        if wanted >= scores.size:
+            raise CalispanError(
+                f"{self.label}: sample {sample} has class {wanted}, but the model's classes are "
+                f"0 to {scores.size - 1}. Number them from 0."
+            )
+        return float(scores.argmax() == wanted)
+
+
+def read_labels(labels: LabelsLike, samples: int, dataset: str) -> Accuracy:
+    """`samples` counts all that the dataset holds, chosen or not."""
+    is_file = isinstance(labels, str | PathLike)
+    label = str(labels) if is_file else "labels"
+    values = _read(Path(label)) if is_file else np.asarray(labels)
+    if values.dtype.kind not in "biuf" or not values.ndim or values.size != len(values):
+        raise CalispanError(f"{label}: holds {values.dtype} {values.shape}. {_EXPECTED}")
+    values = values.ravel().astype(float)
+    odd = np.flatnonzero(~((values >= 0) & (values < 2**53) & (values == np.floor(values))))
+    if len(odd):
+        raise CalispanError(f"{label}: sample {odd[0]} has class {values[odd[0]]:g}. {_EXPECTED}")
+    if len(values) != samples:
+        raise CalispanError(
+            f"{label}: has {plural(len(values), 'label')}, but {dataset} has "
+            f"{plural(samples, 'sample')}. Give one for each, also for those that are left out."
+        )
+    return Accuracy(label, values.astype(np.int64))
+
+
+def _read(path: Path) -> NDArray[Any]:
+    try:
+        with file_errors(path):
+            if path.suffix.lower() == ".npy":
+                return np.lib.format.open_memmap(path, "r")
+            lines = path.read_text(encoding="utf-8-sig").splitlines()
+    except (ValueError, EOFError) as error:
+        raise CalispanError(
+            f"{path}: not a .npy file of numbers, nor UTF-8 text. {_EXPECTED}"
+        ) from error
+    classes = []
+    for number, line in enumerate(lines, 1):
+        try:
+            if cell := line.strip(" \t\"',;\N{NO-BREAK SPACE}"):
+                classes.append(float(cell))
+        except ValueError:
+            raise CalispanError(
+                f"{path}: line {number} is '{line[:60]}'. {_EXPECTED} Put one on each line, "
+                "and nothing else."
+            ) from None
+    return np.array(classes)
