@@ -19,6 +19,9 @@ from calispan.tasks.core.model import Loaded
 
 # State that `reset_all_variables` does not reach. Only a new interpreter forgets it.
 _HIDDEN_STATE = {Op.ASSIGN_VARIABLE, Op.RANDOM_UNIFORM, Op.RANDOM_STANDARD_NORMAL, Op.MULTINOMIAL}
+# An interpreter refuses to run while a view of its memory lives. A sampling profiler, as each
+# cluster worker has, can keep one alive in a frame that has already returned.
+_VIEW_IS_HELD = "reference to internal data"
 
 
 class LiteRtSession:
@@ -51,6 +54,15 @@ class LiteRtSession:
     def run(self, inputs: Sequence[NDArray[Any]]) -> None:
         if self._used and self._has_hidden_state:
             self._start()
+        try:
+            self._run(inputs)
+        except RuntimeError as error:
+            if _VIEW_IS_HELD not in str(error):
+                raise
+            self._start()
+            self._run(inputs)
+
+    def _run(self, inputs: Sequence[NDArray[Any]]) -> None:
         self._used = True
         interpreter = self._interpreter
         shapes = [tensor.shape for tensor in inputs]

@@ -5,6 +5,8 @@ import pytest
 from ai_edge_litert import schema_py_generated as schema
 
 import calispan
+from calispan.tasks.backends import open_session, with_content
+from calispan.tasks.backends.protocol import Probes
 from tests import models
 from tests.helpers import entries, f32, random_samples, refused, warned, write_dataset
 from tests.model_builder import ModelBuilder
@@ -167,3 +169,12 @@ def test_a_model_that_changed_since_it_was_loaded(cnn):
     models.small_cnn(cnn, seed=1)
     with refused("changed after it was loaded"):
         calispan.record(write_dataset("x.h5", random_samples(1, (1, 8, 8, 3))), model)
+
+
+def test_a_session_runs_on_while_something_holds_a_view_of_a_tensor():
+    loaded = with_content(calispan.load_model(models.chain(Path("m.tflite"))))
+    session, held = open_session(loaded, Probes(exposed=frozenset({1}))), []
+    for value in (1, 2):
+        session.run([np.full((1, 4), value, "f4")])
+        held.append(session.tensor(1))
+    assert held[1].tolist() == [[-2] * 4]
