@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench bench-quality
 
 demo: $(VENV)/.plain
 	$(BIN)/calispan demo
@@ -20,6 +20,9 @@ bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.speed
 	$(BIN)/python -m benchmarks.scale
 
+bench-quality: $(VENV)/.bench-quality
+	$(BIN)/python -m benchmarks.quality $(ARGS)
+
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
@@ -33,4 +36,8 @@ $(VENV)/.dev: pyproject.toml | $(BIN)/pip
 
 $(VENV)/.bench: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable '.[bench]'
+	touch $@
+
+$(VENV)/.bench-quality: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable '.[bench-quality]'
 	touch $@

@@ -105,10 +105,11 @@ def _build_resnet18_tflite(path):
     model.save(path, [model.dense(model.mean(x, [1, 2]), *layers["fc"])])
 
 
-def crops(size, count, seed):
+def crops(size, count, seed, sources=()):
     """Seeded square crops of the photographs, as RGB values from 0 to 255."""
     random = np.random.default_rng(seed)
-    photographs = [Image.fromarray(getattr(skimage.data, name)()) for name in PHOTOGRAPHS]
+    sources = sources or [getattr(skimage.data, name)() for name in PHOTOGRAPHS]
+    photographs = list(map(Image.fromarray, sources))
     for _ in range(count):
         photograph = photographs[random.integers(len(photographs))]
         side = int(min(photograph.size) * random.uniform(0.25, 1))

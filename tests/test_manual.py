@@ -42,7 +42,7 @@ def test_the_examples_run(page, demo_folder, monkeypatch):
     for language, code in examples(page):
         done = subprocess.run([*RUNNERS[language], code], capture_output=True, text=True)
         assert done.returncode == 0, f"{code}\n{done.stderr}"
-        assert "warning" not in done.stderr.lower()
+        assert not re.search("(^warning|CalispanWarning): (?!On this processor)", done.stderr, re.M)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -34,7 +34,7 @@ def _goal_options(effect: str) -> options.Decorator:
     "--method",
     type=options.choice("auto", *METHODS),
     default="auto",
-    help="auto tries them all, and keeps the best on held-out samples.  [default: auto]",
+    help="auto chooses one and tunes the model, judged on held-out samples.  [default: auto]",
 )
 @click.option(
     "--dtype",
@@ -68,6 +68,9 @@ def _goal_options(effect: str) -> options.Decorator:
 @_goal_options("Give the fewest layers more precision to reach this.")
 @click.option("--recipe", metavar="FILE.json", help="Build from this recipe, with no search.")
 @click.option("--save-recipe", metavar="FILE.json", help="Write every decision there.")
+@click.option(
+    "--tuned-float", metavar="FILE", help="Also write the tuned float model, and its ranges."
+)
 @options.runs_option("Keep the recordings there, to resume from and to try again with.")
 @options.parallel_options
 @options.overwrite_option
@@ -83,6 +86,7 @@ def quantize(
     kind = "held-out sample" if result.held_out else "calibration sample"
     print_line(f"Against the float model, on {plural(len(result.scored_samples), kind)}:")
     print_table(result.rows())
+    _print_section("What each step gained:", result.steps)
     _print_section("By output:", result.scores.outputs)
     _print_section("Integer inputs and outputs:", result.io, digits=9)
     _print_exceptions(result.exceptions)
@@ -96,6 +100,7 @@ def quantize(
     print_line(
         f"Size: {result.size:,} bytes, {result.size / result.float_size:.0%} of the float model's."
     )
+    print_line(f"Speed: {result.speed:.2f} times the float model's, on one thread here.")
     print_line(f"Wrote {output}, calibrated by {result.method}: {result.scores}.")
 
 

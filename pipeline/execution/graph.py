@@ -20,8 +20,6 @@ from calispan.tasks.core.model import Loaded
 from calispan.tasks.core.statistic import Arrays
 from calispan.tasks.formats.saved_parts import SavedParts
 
-_MERGE_WIDTH = 16
-
 
 class JobGraph:
     def __init__(
@@ -53,7 +51,7 @@ class JobGraph:
         self.tasks[self._bench.key] = Task(self._bench.key, Workbench, contents)
 
         pieces = sorted([*done, *missing], key=lambda rows: rows.start)
-        groups = _groups(pieces) if job.merge else [[rows] for rows in pieces]
+        groups = _groups(pieces, job.merge_width) if job.merge else [[rows] for rows in pieces]
         self.last_parts = list(map(_span, groups))
         """The rows of the parts that are left for `Job.finish`."""
         inputs = List(*(ref for group in groups for ref in self._add(group, ())))
@@ -67,7 +65,7 @@ class JobGraph:
         key: Key
         if job.merge and len(pieces) > 1:
             key = (f"merge-{self._token}", rows.start, rows.stop)
-            groups = _groups(pieces)
+            groups = _groups(pieces, job.merge_width)
             inputs = List(*(ref for group in groups for ref in self._add(group, enclosing)))
             if saved:
                 parts = tuple(map(_span, groups))
@@ -122,10 +120,10 @@ def _missing(count: int, done: Sequence[range], size: int) -> list[range]:
     return [rows for gap in gaps for rows in split(range(*gap), size)]
 
 
-def _groups(pieces: Sequence[range]) -> list[Sequence[range]]:
+def _groups(pieces: Sequence[range], width: int) -> list[Sequence[range]]:
     size = 1
-    while size * _MERGE_WIDTH < len(pieces):
-        size *= _MERGE_WIDTH
+    while size * width < len(pieces):
+        size *= width
     return [pieces[start : start + size] for start in range(0, len(pieces), size)]
 
 

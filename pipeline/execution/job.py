@@ -38,6 +38,8 @@ class Job(Generic[Result]):
     identity: str = ""
     """Names the tasks. Without it, they differ from those of every other job."""
     unit: str = "samples"
+    merge_width: int = 16
+    """How many parts are merged, and so held, at once."""
     needs_processes: bool = False
     """Whether threads would only take turns."""
 

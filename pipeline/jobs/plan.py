@@ -21,7 +21,7 @@ from calispan.tasks.core.model import Model
 from calispan.tasks.core.runs import Runs
 from calispan.tasks.datasets import DataLike, open_dataset
 from calispan.tasks.datasets.dataset import Dataset
-from calispan.tasks.statistics import ALWAYS
+from calispan.tasks.statistics import ALWAYS, statistic_named
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -74,6 +74,7 @@ class Plan:
             finish=partial(recorded_runs, observed_tensors(dataset, model), statistics, *origins),
             models=[model] if model else [],
             identity=token_of(job_token(self.fingerprint), dataset.source.label, self.chunk_size),
+            merge_width=2 if any(statistic_named(name).is_large for name in statistics) else 16,
             needs_processes=threads_would_queue(dataset),
         )
 

@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
@@ -98,6 +98,17 @@ def checked_output(path: PathArg, overwrite: bool, inputs: Iterable[Path]) -> Ou
     output = Output(Path(path), overwrite)
     output.check(inputs)
     return output
+
+
+def checked_outputs(
+    paths: Iterable[PathArg], overwrite: bool, inputs: Collection[Path]
+) -> list[Output]:
+    outputs: dict[Path, Output] = {}
+    for path in paths:
+        output = checked_output(path, overwrite, inputs)
+        if outputs.setdefault(output.target, output) is not output:
+            raise CalispanError(f"{path}: is given as an output twice. Give each its own name.")
+    return list(outputs.values())
 
 
 def job_inputs(dataset: Dataset | None, model: Model | None) -> Iterable[Path]:

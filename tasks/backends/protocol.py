@@ -7,7 +7,8 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from calispan.tasks.core.graph import Edits, Graph, Operator
+from calispan.tasks.core.edits import Edits
+from calispan.tasks.core.graph import Graph, Operator
 from calispan.tasks.core.grid import Grid
 from calispan.tasks.core.model import Loaded, Model
 from calispan.tasks.core.ranges import Ranges
@@ -102,4 +103,5 @@ class Backend(Protocol):
     def counts_as_float(self, operator: Operator) -> bool:
         """Whether a model that runs such an operator on floats fails to be integer-only."""
 
-    def quantize(self, prepared: Loaded, graph: Graph, recipe: Recipe) -> Built: ...
+    def quantize(self, prepared: Loaded, edits: Edits, recipe: Recipe) -> Built:
+        """Make the edits, and quantize the result."""

@@ -9,6 +9,7 @@ from calispan.tasks.backends import backend_for
 from calispan.tasks.backends.protocol import Built
 from calispan.tasks.chunk.stopping import check_not_stopped
 from calispan.tasks.chunk.workbench import Workbench
+from calispan.tasks.core.edits import Edits
 from calispan.tasks.core.errors import CalispanError, one_line
 from calispan.tasks.core.grid import Grid
 from calispan.tasks.core.model import Model
@@ -16,14 +17,15 @@ from calispan.tasks.core.recipe import Recipe
 from calispan.tasks.core.statistic import Arrays
 
 
-def build_chunk(model: Model, bench: Workbench, rows: range, chunk: Sequence[Recipe]) -> Arrays:
+def build_chunk(
+    model: Model, bench: Workbench, rows: range, chunk: Sequence[tuple[Recipe, Edits]]
+) -> Arrays:
     """For each recipe, "facts/<row>" and "model/<row>"; or "failure/<row>", which says why not."""
     part, backend, loaded = {}, backend_for(model.format), bench.loaded(model)
-    for row, recipe in zip(rows, chunk, strict=True):
+    for row, (recipe, edits) in zip(rows, chunk, strict=True):
         check_not_stopped()
         try:
-            with bench.borrowed("graph", lambda: backend.read_graph(loaded)) as graph:
-                built = backend.quantize(loaded, graph, recipe)
+            built = backend.quantize(loaded, edits, recipe)
         except MemoryError:
             raise
         except Exception as error:  # Quantizers raise all kinds, and other recipes may succeed.

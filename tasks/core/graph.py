@@ -5,7 +5,7 @@ It is only a view. Changes go through the model's backend, so nothing unknown is
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -34,6 +34,12 @@ class Kind(Enum):
     SIGMOID = auto()
     RECTIFIER = auto()
     """Cuts values off below zero, or outside fixed bounds."""
+    SLOPED = auto()
+    """Scales negative values, as a leaky ReLU does."""
+    POOL = auto()
+    """Pools or resizes each channel of an image by itself."""
+    MEAN = auto()
+    PAD = auto()
     MEASURE = auto()
     """Gives a tensor's shape or size, whatever its values."""
     CAST = auto()
@@ -73,6 +79,17 @@ class Layer(NamedTuple):
     """The axis of the weights that runs over the output's channels, if one does."""
     bias: int | None = None
     """Which input is added to each channel, if the operator can take one."""
+    weight_input_axis: int | None = None
+    """The axis of the weights that runs over the input's channels, where passes can tune them."""
+
+
+class Window(NamedTuple):
+    """How a convolution moves over its input, with an entry for each spatial axis."""
+
+    strides: tuple[int, ...]
+    dilations: tuple[int, ...]
+    pads: tuple[int, ...] | None
+    """All starts and then all ends; or None, for as much as keeps the size, more at the end."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,13 +103,20 @@ class Operator:
     """The ways in which it can apply weights. `Graph.layer` says which, if any, it uses."""
     permutation: tuple[int, ...] | None = None
     axis: int = 0
-    """Of a CONCAT."""
+    """Of a CONCAT or a LOOKUP; or, of a POOL, that of the channels."""
+    axes: tuple[int, ...] | None = None
+    """That a MEAN is taken over, if known."""
+    pads: tuple[tuple[int, int], ...] | None = None
+    """Of a PAD, before and after each axis, if it is known to pad with zeros."""
     controls: Collection[int] = ()
     """The inputs that steer it, as sizes, scales or bounds do, and are no signal."""
     alias: str = ""
     """Its own name, in a format where operators have one."""
     spreads: bool = False
     """Whether it is a transposed convolution, which applies its weights once per input value."""
+    window: Window | None = None
+    clamps: bool = False
+    """Whether an activation that does not commute with scaling, such as ReLU6, is fused into it."""
 
     @property
     def name(self) -> str:
@@ -149,6 +173,12 @@ class Graph:
                 fixed.update(filter(None, operator.outputs))
         return fixed
 
+    @cached_property
+    def has_attention(self) -> bool:
+        """Whether two activations are multiplied as matrices, as in a transformer."""
+        products = (op for op in self.operators if op.kind is Kind.PRODUCT)
+        return any(not self.layer(op) and op.name not in self.fixed for op in products)
+
     def layer(self, operator: Operator) -> Layer | None:
         """How this operator applies weights, if it has any."""
         fixed = [name in self.fixed for name in operator.inputs]
@@ -166,11 +196,3 @@ class Graph:
 
     def floats(self, names: Iterable[str]) -> list[str]:
         return [name for name in names if self.type_of(name).is_float]
-
-
-@dataclass(frozen=True)
-class Edits:
-    """Changes to a model, for its backend to make. What nothing reads afterwards is removed."""
-
-    constants: Mapping[str, NDArray[Any]] = field(default_factory=dict)
-    """Tensors that become constants with these values."""

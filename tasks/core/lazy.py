@@ -1,4 +1,4 @@
-"""A mapping whose values are made on first use."""
+"""A mapping whose values are made only when they are asked for."""
 
 from collections.abc import Callable, Iterator, Mapping
 from typing import TypeVar
@@ -7,11 +7,13 @@ Value = TypeVar("Value")
 
 
 class Lazy(Mapping[str, Value]):
-    def __init__(self, makers: Mapping[str, Callable[[], Value]]) -> None:
-        self._makers = makers
+    def __init__(self, makers: Mapping[str, Callable[[], Value]], keep: bool = True) -> None:
+        self._makers, self._keep = makers, keep
         self._made: dict[str, Value] = {}
 
     def __getitem__(self, name: str) -> Value:
+        if not self._keep:
+            return self._makers[name]()
         if name not in self._made:
             self._made[name] = self._makers[name]()
         return self._made[name]

@@ -8,6 +8,9 @@ FLOAT = "float32"
 PRECISIONS = ("int8", "int16", FLOAT)
 IO_TYPES = ("int8", "uint8", FLOAT)
 Ends = tuple[float, float]
+SELECTION, SMOOTHING, EQUALISING = "selection", "smoothing", "equalising"
+BIAS_CORRECTION, ROUNDING = "bias correction", "rounding"
+STEPS = (SELECTION, BIAS_CORRECTION, SMOOTHING, EQUALISING, ROUNDING)
 
 
 class Decision(NamedTuple):
@@ -35,6 +38,15 @@ class Recipe:
     held_out: bool = False
     """Whether some samples were kept out of calibration."""
     model_digest: str = ""
+    steps: Mapping[str, float | None] = field(default_factory=dict)
+    """The passes that are applied, each with the decibels that it gained, if that is known."""
+
+    @property
+    def label(self) -> str:
+        """Its name among the candidates. "minmax" alone is always the plain model."""
+        steps = [step for step in STEPS[1:] if step in self.steps]
+        plain_name = self.method == "minmax" and SELECTION in self.steps
+        return " + ".join([self.method, *(steps or [SELECTION] * plain_name)])
 
     def precision(self, operator: str) -> str:
         return self.operators[operator].dtype if operator in self.operators else FLOAT

@@ -48,6 +48,8 @@ class Statistic(Protocol):
     needs_values: ClassVar[bool]
     """Whether it reads every tensor's values, and not only the doubtful ones."""
     needs_shapes: ClassVar[bool]
+    is_large: ClassVar[bool]
+    """Whether a job should hold as few partial results as it can."""
 
     @property
     def tables(self) -> Arrays:

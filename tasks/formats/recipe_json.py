@@ -7,9 +7,10 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
+from calispan.tasks.core.edits import SMOOTHED
 from calispan.tasks.core.errors import CalispanError, file_errors, listing
 from calispan.tasks.core.graph import Graph
-from calispan.tasks.core.recipe import FLOAT, PRECISIONS, Decision, Recipe
+from calispan.tasks.core.recipe import FLOAT, PRECISIONS, STEPS, Decision, Recipe
 
 FORMAT, VERSION = "calispan-recipe", 1
 _SETTINGS = {
@@ -37,10 +38,14 @@ def encode(recipe: Recipe, graph: Graph) -> bytes:
         row |= zip(("min", "max"), recipe.ranges.get(name, ()), strict=False)
         if len(row) > 2:
             rows.append(row)
-    ends = [{"name": name, **_decided("type", each)} for name, each in recipe.ends.items()]
+        if ends := recipe.ranges.get(name + SMOOTHED):
+            rows.append({"name": name + SMOOTHED, "min": ends[0], "max": ends[1]})
+    steps = [{"name": name, "gain_db": gain} for name, gain in recipe.steps.items()]
+    io = [{"name": name, **_decided("type", each)} for name, each in recipe.ends.items()]
     head = {"format": FORMAT, "version": VERSION, **{x: getattr(recipe, x) for x in _SETTINGS}}
     lines = [f" {json.dumps(key)}: {json.dumps(value)}" for key, value in head.items()]
-    for key, table in {"io": ends, "tensors": rows}.items():
+    tables: dict[str, list[Any]] = {"steps": steps, "io": io, "tensors": rows}
+    for key, table in tables.items():
         entries = ",".join(f"\n  {json.dumps(row, ensure_ascii=False)}" for row in table)
         lines.append(f' "{key}": [{entries}\n ]')
     return ("{\n" + ",\n".join(lines) + "\n}\n").encode()
@@ -72,7 +77,7 @@ def _decode(document: Any) -> Recipe:
         raise _MistakeError(
             f"it has version {document.get('version')!r}, but this calispan reads {VERSION}"
         )
-    _check_keys(document, ("format", "version", *_SETTINGS, "io", "tensors"), "the recipe")
+    _check_keys(document, ("format", "version", *_SETTINGS, "steps", "io", "tensors"), "the recipe")
     settings = {key: _field(document, key, kind, "the recipe") for key, kind in _SETTINGS.items()}
     settings["dtype"] = _decision(document, "dtype", PRECISIONS[:2], "the recipe").dtype
     ranges, operators = {}, {}
@@ -90,7 +95,12 @@ def _decode(document: Any) -> Recipe:
         name: _decision(row, "type", (*PRECISIONS, "uint8"), f"'{name}' under io")
         for name, row in _rows(document, "io", ("name", "type", "why")).items()
     }
-    return Recipe(**settings, ranges=ranges, operators=operators, ends=ends)
+    listed = _rows(document, "steps", ("name", "gain_db"))
+    for name in listed.keys() - set(STEPS):
+        raise _MistakeError(f"there is no step '{name}'; expected {listing(STEPS)}")
+    gains = {name: listed[name].get("gain_db") for name in STEPS if name in listed}
+    steps = {name: gain if isinstance(gain, int | float) else None for name, gain in gains.items()}
+    return Recipe(**settings, ranges=ranges, operators=operators, ends=ends, steps=steps)
 
 
 def _rows(document: Mapping[str, Any], key: str, fields: Collection[str]) -> dict[str, Any]:

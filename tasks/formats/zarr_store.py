@@ -16,7 +16,7 @@ from calispan.tasks.core.statistic import Arrays, Variable
 from calispan.tasks.core.tensors import Tensor, TensorKey
 from calispan.tasks.formats.matching import merge_runs
 from calispan.tasks.formats.zarr_io import zarr_errors
-from calispan.tasks.statistics import ALWAYS, OPTIONAL, statistic_named
+from calispan.tasks.statistics import ALWAYS, INTERNAL, OPTIONAL, statistic_named
 
 VERSION = 1
 UNFINISHED, KEPT = "unfinished", "kept"
@@ -46,7 +46,7 @@ def read(path: Path) -> Runs:
         columns = [_load(folder, name).tolist() for name in _TENSOR_COLUMNS]
         tensors = [Tensor(TensorKey.parse(k), *rest) for k, *rest in zip(*columns, strict=True)]
         stored = _StoredArrays(folder.absolute())
-        names = [*ALWAYS, *(name for name in OPTIONAL if found.get(name))]
+        names = [*ALWAYS, *(name for name in (*OPTIONAL, *INTERNAL) if found.get(name))]
         statistics = {name: statistic_named(name).from_variables(stored) for name in names}
     origins = Lazy({name: partial(stored.__getitem__, name) for name in ORIGINS})
     return Runs(tuple(tensors), origins, statistics, stored.open_lazily)
@@ -173,7 +173,7 @@ def write_arrays(runs: Runs, group: Any) -> dict[str, Any]:
             _store(group, name, variable)
             if variable.is_coordinate and name not in variable.dimensions:
                 coordinates.append(name)
-    optional = {name: True for name in OPTIONAL if name in runs.statistics}
+    optional = {name: True for name in (*OPTIONAL, *INTERNAL) if name in runs.statistics}
     return {"runs": len(runs), "coordinates": " ".join(coordinates), **optional}
 
 

@@ -1,6 +1,6 @@
 """The sets of ranges that `quantize` tries."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -9,7 +9,6 @@ from calispan.tasks.core.graph import MOVING, Graph, Kind
 from calispan.tasks.core.ranges import Ranges, correct
 from calispan.tasks.core.runs import Runs
 from calispan.tasks.methods import (
-    METHODS,
     ClippingOptions,
     Method,
     MethodOptions,
@@ -30,16 +29,10 @@ def method_for(name: str, dtype: str, options: ClippingOptions) -> Method:
 
 
 def make_candidates(
-    runs: Runs, graph: Graph, method: Method | None, dtype: str, corrections: Corrections
+    runs: Runs, graph: Graph, methods: Sequence[Method], corrections: Corrections
 ) -> list[Ranges]:
-    """Without a method, every one is tried."""
-
-    def by(method: Method) -> Ranges:
-        return correct(estimate(runs, method), corrections)
-
-    if method:
-        return [by(method)]
-    whole, *clipped = (by(method_for(name, dtype, {})) for name in METHODS)
+    """Each method after the first is also tried with the first's ranges at the graph's ends."""
+    whole, *clipped = (correct(estimate(runs, method), corrections) for method in methods)
     ends = _end_tensors(graph)
     distinct: dict[bytes, Ranges] = {}
     for ranges in (whole, *clipped, *(_mixed(ranges, whole, ends) for ranges in clipped)):

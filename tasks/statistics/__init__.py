@@ -17,6 +17,8 @@ OPTIONAL = {
     "histograms": Option("histograms", "Also count all values"),
     "per_channel": Option("per-channel figures", "Also keep each channel's extremes and moments"),
 }
+INTERNAL = ("gram",)
+"""Those that only `quantize` asks for."""
 
 
 def statistic_named(name: str) -> "type[Statistic]":

@@ -26,6 +26,7 @@ class Extremes:
 
     needs_values: ClassVar[bool] = False
     needs_shapes: ClassVar[bool] = False
+    is_large: ClassVar[bool] = False
 
     @classmethod
     def collector(

@@ -35,6 +35,7 @@ class Histograms:
 
     needs_values: ClassVar[bool] = True
     needs_shapes: ClassVar[bool] = False
+    is_large: ClassVar[bool] = False
 
     @property
     def tables(self) -> Arrays:

@@ -58,6 +58,7 @@ class PerChannel:
 
     needs_values: ClassVar[bool] = True
     needs_shapes: ClassVar[bool] = True
+    is_large: ClassVar[bool] = False
 
     @property
     def tables(self) -> Arrays:

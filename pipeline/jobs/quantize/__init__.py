@@ -10,10 +10,11 @@ from calispan.pipeline.execution.schedulers import open_scheduler
 from calispan.pipeline.jobs.quantize.request import Request, by_name, named_method, patterns
 from calispan.pipeline.jobs.quantize.result import Quantization
 from calispan.pipeline.jobs.quantize.stages import make_model
+from calispan.pipeline.jobs.quantize.tuned_float import tuned_float_paths
 from calispan.pipeline.jobs.scoring import judge_for
 from calispan.pipeline.publishing.outputs import (
     PathArg,
-    checked_output,
+    checked_outputs,
     job_inputs,
     require_suffix,
 )
@@ -23,7 +24,7 @@ from calispan.tasks.chunk.score import Metric
 from calispan.tasks.core.errors import CalispanError
 from calispan.tasks.core.goal import Goal
 from calispan.tasks.core.model import Model
-from calispan.tasks.core.recipe import Recipe
+from calispan.tasks.core.recipe import SELECTION, Recipe
 from calispan.tasks.datasets import DataLike, open_dataset
 from calispan.tasks.formats import recipe_json
 from calispan.tasks.formats.labels import LabelsLike
@@ -50,6 +51,7 @@ def quantize(
     metric: Metric | None = None,
     recipe: PathArg | None = None,
     save_recipe: PathArg | None = None,
+    tuned_float: PathArg | None = None,
     runs: PathArg | None = None,
     overwrite: bool = False,
     workers: int | None = None,
@@ -63,8 +65,8 @@ def quantize(
         data: A Dataset, or anything that `open_dataset` takes.
         model: A float .tflite or .onnx model.
         output: The quantized model, in the same format.
-        method: One of `estimate_ranges`, or "auto", which tries them all and keeps the one with
-            the least error on held-out samples.
+        method: One of `estimate_ranges`, or "auto", which chooses among them and then tunes
+            the model, keeping each step that measures better on held-out samples.
         dtype: The activations' type: "int8" or "int16".
         weight_bits: 7 or 8. The default is 7 for ONNX with int8 activations, since 8 can overflow
             on x86 processors without VNNI, and 8 otherwise.
@@ -84,6 +86,8 @@ def quantize(
             higher is better. Its mean is reported for both models.
         recipe: A file from `save_recipe`, edited or not, to build from with no search.
         save_recipe: A .json file to write every decision to.
+        tuned_float: Also write the float model there, after the passes that keep its function.
+            A .tflite holds its ranges; those of NAME.onnx go to NAME.ranges.json.
         runs: A .zarr store that keeps the recordings. An interrupted job resumes from it, and a
             second try on the same model and data records nothing.
         overwrite: Replace an existing output.
@@ -112,18 +116,23 @@ def quantize(
         integer_only,
         io,
         Goal(repair, min_sqnr, max_drop),
+        tuned_float is not None,
     )
     dataset = open_dataset(data, model)
     judge = judge_for(dataset, labels, metric, request.goal)
     require_suffix(output, (f".{model.format}",), f"the quantized model is a .{model.format} file")
-    targets = [checked_output(output, overwrite, job_inputs(dataset, model))]
+    paths = [Path(output)]
     if save_recipe is not None:
         require_suffix(save_recipe, (".json",), "a recipe is a JSON file")
-        targets.append(checked_output(save_recipe, overwrite, job_inputs(dataset, model)))
+        paths.append(Path(save_recipe))
+    if tuned_float is not None:
+        require_suffix(tuned_float, (f".{model.format}",), "the tuned model keeps its format")
+        paths += tuned_float_paths(model, Path(tuned_float))
+    targets = checked_outputs(paths, overwrite, list(job_inputs(dataset, model)))
 
     with ExitStack() as stack:
         where, kept = stack.enter_context(open_scheduler(scheduler, workers)), None
-        if runs is not None and not stored:
+        if runs is not None and (not stored or stored.steps.keys() - {SELECTION}):
             fingerprint = dataset.fingerprint() | {"model": model.digest}
             kept = stack.enter_context(
                 open_kept(runs, "quantize", fingerprint, job_inputs(dataset, model))
@@ -137,7 +146,12 @@ def quantize(
             kept,
             progress,
         )
-        publish_bytes(dict(zip(targets, (made.content, made.recipe), strict=False)))
+        contents = [
+            made.content,
+            *([] if save_recipe is None else [made.recipe]),
+            *made.tuned_float,
+        ]
+        publish_bytes(dict(zip(targets, contents, strict=True)))
     return made.result
 
 

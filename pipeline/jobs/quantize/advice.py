@@ -8,8 +8,9 @@ from calispan.pipeline.execution.executor import execute
 from calispan.pipeline.jobs.quantize.request import Request
 from calispan.pipeline.jobs.quantize.trials import Trial, Trials
 from calispan.pipeline.jobs.scoring import ranking_job
-from calispan.tasks.backends import derived
+from calispan.tasks.backends import derived, read_graph
 from calispan.tasks.backends.protocol import Built
+from calispan.tasks.core.edits import EQUALISED
 from calispan.tasks.core.errors import listing, warn
 from calispan.tasks.core.graph import Graph
 from calispan.tasks.core.grid import grid_for
@@ -57,13 +58,14 @@ def _why_ignored(
 
 def _remedy(trials: Trials, recipe: Recipe, built: Built) -> str:
     """One pass names the likely culprits. Measuring each one's harm takes a build for each."""
-    few, prepared = trials.on_fewer(_SAMPLES_TO_RANK), trials.prepared
+    few, prepared = trials.on_fewer(_SAMPLES_TO_RANK), trials.tuned_float(recipe)
     job = ranking_job(
         few.dataset, prepared, derived(prepared.model, built.content), trials.where, centred=True
     )
     job = replace(job, chunk_size=len(few.dataset))
-    rows = rank_tensors(execute(job, trials.where)["errors"], prepared.model, trials.graph)
-    names = [row["name"] for row in rows if row["name"] in built.integer][:_MOST_NAMED]
+    rows = rank_tensors(execute(job, trials.where)["errors"], prepared.model, read_graph(prepared))
+    ranked = (row["name"].removesuffix(EQUALISED) for row in rows)
+    names = [name for name in ranked if name in built.integer][:_MOST_NAMED]
     flag = "--keep-int16" if recipe.integer_only else "--keep-float"
     search = f"--min-sqnr {POOR_OUTPUT_DB + 5} finds the fewest layers to give more precision"
     if not names:

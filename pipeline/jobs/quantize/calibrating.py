@@ -1,5 +1,6 @@
 """The recording stage of `quantize`, and how it divides the samples."""
 
+import math
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -10,11 +11,14 @@ from calispan.pipeline.execution.kept import Kept
 from calispan.pipeline.execution.schedulers import Scheduler
 from calispan.pipeline.jobs.caveats import warn_about_model, warn_about_values
 from calispan.pipeline.jobs.plan import plan
+from calispan.pipeline.jobs.quantize.tuner import STATISTICS
 from calispan.tasks.core.model import Loaded, Model
 from calispan.tasks.core.runs import Runs, concatenate, origins_of, take_columns, take_rows
 from calispan.tasks.datasets.dataset import Dataset
 from calispan.tasks.methods import METHODS, statistics_for
+from calispan.tasks.statistics import statistic_named
 
+_SAVED_CHUNKS_PER_WORKER, _LARGEST_CHUNK = 4, 256
 _HELD_OUT_SHARE, _FEWEST_HELD_OUT, _MOST_SCORED = 4, 8, 256
 FEWEST_TO_HOLD_OUT = _HELD_OUT_SHARE * _FEWEST_HELD_OUT
 
@@ -48,24 +52,27 @@ class Calibrator:
     progress: bool
     kept: Kept | None
 
-    def record(self, dataset: Dataset, method: str | None, hold_out: bool) -> Runs:
-        """What `method` needs, or without one what any would, of all but the held-out samples."""
+    def record(self, dataset: Dataset, statistics: tuple[str, ...], hold_out: bool) -> Runs:
+        """At least these statistics, of all but the held-out samples."""
         warn_about_model(dataset, self.prepared.model)
         if self.kept:
             runs = self._keep(self.kept, dataset, hold_out)
         else:
-            statistics = statistics_for(method) if method else statistics_for(*METHODS)
             runs = self._record(divide(dataset)[0] if hold_out else dataset, statistics)
         warn_about_values(runs)
         return runs
 
     def _keep(self, kept: Kept, dataset: Dataset, hold_out: bool) -> Runs:
         """Record all that any later try could need. Totals cannot be split, so record in two."""
-        shares = divide(dataset) if len(dataset) >= FEWEST_TO_HOLD_OUT else [dataset]
-        parts = [
-            self._record(share, statistics_for(*METHODS), name)
-            for share, name in zip(shares, ("calibration", "held-out"), strict=False)
-        ]
+        for_ranges = statistics_for(*METHODS)
+        if len(dataset) < FEWEST_TO_HOLD_OUT:
+            parts = [self._record(dataset, for_ranges, "calibration")]
+        else:
+            calibration, held_out = divide(dataset)
+            parts = [
+                self._record(calibration, (*for_ranges, *STATISTICS), "calibration"),
+                self._record(held_out, for_ranges, "held-out"),
+            ]
         whole = concatenate(parts)
         whole = take_rows(whole, np.argsort(whole.samples))
         kept.finish(self._as_the_users(whole))
@@ -74,6 +81,11 @@ class Calibrator:
     def _record(self, dataset: Dataset, statistics: tuple[str, ...], name: str = "") -> Runs:
         model = self.prepared.model
         planned = replace(plan(dataset, model, workers=self.where.workers), optional=statistics)
+        if any(statistic_named(each).is_large for each in statistics):
+            # Each chunk's result is large however few its samples. On disk, they need no memory.
+            chunks = (self.where.workers or 1) * (_SAVED_CHUNKS_PER_WORKER if self.kept else 1)
+            size = min(_LARGEST_CHUNK, math.ceil(len(dataset) / chunks))
+            planned = replace(planned, chunk_size=max(size, planned.chunk_size))
         job = replace(planned.job, models=[self.prepared])
         # Preparing for another dtype can add tensors, and then needs a recording of its own.
         layout = token_of(*(tensor.name for tensor in model.tensors))

@@ -18,22 +18,6 @@ from calispan.tasks.core.recipe import FLOAT, Decision, Recipe
 from calispan.tasks.passes.precisions import NO_SIGNAL
 
 
-def ranked(trials: Iterable[Trial], goal: Goal) -> list[Trial]:
-    """Best first. Only that one keeps its model, since they can be large."""
-
-    def merit(trial: Trial) -> tuple[float, ...]:
-        scores = trial.scores
-        if not scores:
-            return (-1,)
-        return not goal.shortfalls(scores), not scores.ruined, not scores.poor_parts, *scores.merit
-
-    found: list[Trial] = []
-    for trial in trials:
-        first, *others = sorted([*found, trial], key=merit, reverse=True)
-        found = [first, *(other._replace(built=None) for other in others)]
-    return found
-
-
 @dataclass(frozen=True)
 class Mender:
     request: Request

@@ -2,7 +2,8 @@
 
 from calispan.tasks.backends import backend_for, derived, read_graph
 from calispan.tasks.chunk.running import sample_tensors
-from calispan.tasks.core.graph import Edits, Graph
+from calispan.tasks.core.edits import Edits
+from calispan.tasks.core.graph import Graph
 from calispan.tasks.core.model import Loaded
 from calispan.tasks.datasets.dataset import Dataset
 

@@ -1,5 +1,6 @@
 """The recipes that `quantize` starts from: drafted from a recording, or read from a file."""
 
+from collections.abc import Collection
 from dataclasses import replace
 from difflib import get_close_matches
 
@@ -7,11 +8,12 @@ import numpy as np
 
 from calispan.pipeline.jobs.quantize.request import Request
 from calispan.tasks.backends import backend_for
+from calispan.tasks.core.edits import SMOOTHED
 from calispan.tasks.core.errors import CalispanError, listing
 from calispan.tasks.core.graph import Graph, Operator
 from calispan.tasks.core.model import Model
 from calispan.tasks.core.ranges import Ranges, correct
-from calispan.tasks.core.recipe import FLOAT, Decision, Recipe
+from calispan.tasks.core.recipe import FLOAT, SELECTION, Decision, Recipe
 from calispan.tasks.core.runs import Runs
 from calispan.tasks.methods import MinMax
 from calispan.tasks.methods.estimate import estimate
@@ -22,6 +24,7 @@ from calispan.tasks.passes.precisions import (
     range_table,
     unfit_tensors,
 )
+from calispan.tasks.passes.selection import LEFT_OUT, rectified
 
 ASKED = "it was asked for"
 
@@ -55,18 +58,28 @@ def drafted(request: Request, graph: Graph, runs: Runs, held_out: bool) -> Recip
     return _as_asked(recipe, request, graph)
 
 
-def with_ranges(recipe: Recipe, ranges: Ranges, graph: Graph) -> Recipe:
+def selective(recipe: Recipe, selected: Collection[str]) -> Recipe:
+    """With only the selected operators quantized, beside any that the user named."""
+    left_out = (x for x, (_, why) in recipe.operators.items() if x not in selected and why != ASKED)
+    return replace(recipe.deciding(Decision(FLOAT, LEFT_OUT), left_out), steps={SELECTION: None})
+
+
+def with_ranges(recipe: Recipe, ranges: Ranges, graph: Graph, pinned: Collection[str]) -> Recipe:
     """Where a method gives no usable range, as when percentiles cross, the full one stays."""
-    return replace(
-        recipe, method=ranges.method, ranges={**recipe.ranges, **range_table(ranges, graph)}
-    )
+    table = {**recipe.ranges, **range_table(ranges, graph)}
+    if SELECTION in recipe.steps:
+        table = rectified(table, graph) | {name: table[name] for name in pinned if name in table}
+    return replace(recipe, method=ranges.method, ranges=table)
 
 
 def given(
     recipe: Recipe, label: str, request: Request, prepared: Model, graph: Graph
 ) -> tuple[Recipe, Ranges]:
     """A user's recipe, checked against the model, and with the flags' changes made to it."""
-    for name in (recipe.ranges.keys() | recipe.operators.keys()) - {*graph.inputs, *graph.makers}:
+    for name in {x.removesuffix(SMOOTHED) for x in (*recipe.ranges, *recipe.operators)} - {
+        *graph.inputs,
+        *graph.makers,
+    }:
         close = get_close_matches(name, list(graph.makers))
         hint = f"Did you mean {listing(close)}?" if close else "Remove it."
         raise CalispanError(f"{label}: {prepared.label} has no tensor '{name}'. {hint}")

@@ -27,6 +27,7 @@ class Request:
     integer_only: bool
     io: str | None
     goal: Goal
+    tuned_float: bool
 
     def __post_init__(self) -> None:
         model, backend = self.model, backend_for(self.model.format)

@@ -1,8 +1,6 @@
 """The stages of `quantize`, in order."""
 
-from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from itertools import chain
 from typing import NamedTuple
 
 from calispan.pipeline.execution.kept import Kept
@@ -14,30 +12,41 @@ from calispan.pipeline.jobs.quantize.calibrating import (
     divide,
     some_to_score,
 )
-from calispan.pipeline.jobs.quantize.mending import Mender, ranked
+from calispan.pipeline.jobs.quantize.mending import Mender
 from calispan.pipeline.jobs.quantize.preparing import with_plain_weights
-from calispan.pipeline.jobs.quantize.recipes import check_patterns, drafted, given, with_ranges
+from calispan.pipeline.jobs.quantize.recipes import check_patterns, drafted, given, selective
 from calispan.pipeline.jobs.quantize.request import Request
-from calispan.pipeline.jobs.quantize.result import Quantization, exception_rows, io_rows
-from calispan.pipeline.jobs.quantize.trials import Trial, Trials
-from calispan.tasks.backends import backend_for, prepare
+from calispan.pipeline.jobs.quantize.result import Quantization, summarise
+from calispan.pipeline.jobs.quantize.speed import measure_speed
+from calispan.pipeline.jobs.quantize.trials import Trial, Trials, merit
+from calispan.pipeline.jobs.quantize.tuned_float import tuned_float_files
+from calispan.pipeline.jobs.quantize.tuner import STATISTICS, Tuner
+from calispan.pipeline.jobs.quantize.tuning import Tuning
+from calispan.tasks.backends import derived, prepare
 from calispan.tasks.chunk.running import sample_tensors
 from calispan.tasks.chunk.score import Judge
-from calispan.tasks.core.costs import measure_costs, open_shapes
-from calispan.tasks.core.errors import CalispanError, log, plural, warn
+from calispan.tasks.core.costs import Costs, measure_costs, open_shapes
+from calispan.tasks.core.errors import CalispanError, plural, warn
+from calispan.tasks.core.graph import Graph, Kind
+from calispan.tasks.core.memory import release_memory
+from calispan.tasks.core.model import Loaded
 from calispan.tasks.core.parts import output_parts
-from calispan.tasks.core.ranges import Ranges
-from calispan.tasks.core.recipe import Recipe
+from calispan.tasks.core.recipe import SELECTION, Recipe
 from calispan.tasks.datasets.dataset import Dataset
 from calispan.tasks.formats import recipe_json
-from calispan.tasks.methods import MinMax
-from calispan.tasks.methods.candidates import make_candidates
+from calispan.tasks.methods import METHODS, LeastError, Method, MinMax, statistics_for
+from calispan.tasks.methods.candidates import make_candidates, method_for
+
+# Building and scoring a model for every method is quick only while the model is small.
+_SMALL_MODEL_BYTES = 16 * 2**20
+_CLIPS_FROM_CONVOLUTIONS = 0.1
 
 
 class Made(NamedTuple):
     result: Quantization
     content: bytes
     recipe: bytes
+    tuned_float: list[bytes]
 
 
 def make_model(
@@ -50,51 +59,77 @@ def make_model(
     progress: bool,
 ) -> Made:
     """`stored` is a recipe to follow, with its file's name."""
-    model = request.model
-    hold_out = _holds_out(request, dataset, stored[0] if stored else None)
+    model, followed = request.model, stored[0] if stored else None
+    hold_out = _holds_out(request, dataset, followed)
     prepared, graph = with_plain_weights(prepare(model, request.dtype), dataset)
+    release_memory(prepared)
     check_patterns(request, graph)
-    scoring = divide(dataset)[1] if hold_out else some_to_score(dataset)
-    trials = Trials(
-        prepared, prepared, graph, scoring, judge._replace(parts=output_parts(graph)), where
+    costs = measure_costs(
+        graph,
+        {x: v.shape for x, v in sample_tensors(prepared, dataset, open_shapes(graph)).items()},
     )
-    shapes = {x: v.shape for x, v in sample_tensors(prepared, dataset, open_shapes(graph)).items()}
-    mender = Mender(request, trials, measure_costs(graph, shapes), progress)
+    calibration, scoring = divide(dataset) if hold_out else (dataset, some_to_score(dataset))
+    tunes = (
+        bool(followed.steps.keys() - {SELECTION}) if followed else hold_out and not request.method
+    )
+    methods = [] if followed else _methods(request, prepared, graph, costs, tunes)
+
+    runs = None
+    if methods or tunes:
+        statistics = (
+            *statistics_for(*(method.name for method in methods)),
+            *(STATISTICS if tunes else ()),
+        )
+        runs = Calibrator(model, prepared, where, progress, kept).record(
+            dataset, statistics, hold_out
+        )
+    integer_only = request.integer_only or bool(followed and followed.integer_only)
+    tuner = Tuner(prepared, graph, runs, integer_only, request.weight_bits, where, progress)
+    trials = Trials(
+        prepared, graph, scoring, judge._replace(parts=output_parts(graph)), where, tuner
+    )
+    mender = Mender(request, trials, costs, progress)
 
     if stored:
         recipe, ranges = given(*stored, request, prepared.model, graph)
-        candidates, found = [ranges], list(trials.run([recipe], progress))
+        tuning = Tuning(request, trials, [ranges], progress)
+        (best,) = trials.run([recipe], progress)
     else:
-        method = request.method or (None if hold_out else MinMax())
-        calibrator = Calibrator(model, prepared, where, progress, kept)
-        runs = calibrator.record(dataset, method.name if method else None, hold_out)
-        corrections = {
+        assert runs
+        known = {
             x: ends
             for x, ends in request.corrections.items()
-            if x in graph.makers or x in graph.inputs
+            if x in (*graph.inputs, *graph.makers)
         }
-        candidates = make_candidates(runs, graph, method, request.dtype, corrections)
-        found = _best_first(mender, drafted(request, graph, runs, hold_out), candidates)
-
-    best = mender.accepted(found[0])
+        tuning = Tuning(request, trials, make_candidates(runs, graph, methods, known), progress)
+        best = _chosen(tuning, mender, drafted(request, graph, runs, hold_out), tunes)
+    best = mender.accepted(best)
     assert best.built
-    for trial in found[1:]:
-        if trial.failure:
-            log.info(f"The candidate '{trial.recipe.method}' is dropped: {trial.failure}")
+    release_memory(prepared)
     advise(request, trials, best)
-    result = Quantization(
-        next(ranges for ranges in candidates if ranges.method == best.recipe.method),
-        {trial.recipe.method: trial.scores for trial in found if trial.scores},
-        tuple(scoring.samples),
-        hold_out,
-        size=len(best.built.content),
-        float_size=sum(path.stat().st_size for path in (model.path, *model.weight_files)),
-        integer_weights=mender.costs.weight_share(best.built.integer),
-        integer_multiply_adds=mender.costs.multiply_add_share(best.built.integer),
-        io=io_rows(graph, best.recipe, best.built),
-        exceptions=exception_rows(graph, best.recipe, backend_for(model.format).WHY_PASSED_OVER),
+    files = (
+        tuned_float_files(trials, best.recipe, calibration, progress) if request.tuned_float else []
     )
-    return Made(result, best.built.content, recipe_json.encode(best.recipe, graph))
+    speed = measure_speed(prepared, derived(model, best.built.content), dataset)
+    result = summarise(request, tuning, best, costs, hold_out, speed)
+    return Made(result, best.built.content, recipe_json.encode(best.recipe, graph), files)
+
+
+def _methods(
+    request: Request, prepared: Loaded, graph: Graph, costs: Costs, auto: bool
+) -> list[Method]:
+    """In a large model, smoothing sets the products' ranges, so only convolutions are clipped."""
+    if not auto:
+        return [request.method or MinMax()]
+    names = list(METHODS)
+    if len(prepared.content) > _SMALL_MODEL_BYTES:
+        convolutions = [op.name for op in graph.operators if op.kind is Kind.CONVOLUTION]
+        clips = (
+            request.integer_only
+            or (costs.multiply_add_share(convolutions) or 0) > _CLIPS_FROM_CONVOLUTIONS
+        )
+        names = [MinMax.name, *([LeastError.name] if clips else [])]
+    return [method_for(name, request.dtype, {}) for name in names]
 
 
 def _holds_out(request: Request, dataset: Dataset, stored: Recipe | None) -> bool:
@@ -114,19 +149,17 @@ def _holds_out(request: Request, dataset: Dataset, stored: Recipe | None) -> boo
     return enough and (request.goal.asks_more or not request.method)
 
 
-def _best_first(mender: Mender, draft: Recipe, candidates: list[Ranges]) -> list[Trial]:
-    trials, goal = mender.trials, mender.request.goal
-
-    def tried(recipe: Recipe, candidates: Iterable[Ranges]) -> Iterator[Trial]:
-        recipes = [
-            with_ranges(replace(recipe, ranges=draft.ranges), x, trials.graph) for x in candidates
-        ]
-        return trials.run(recipes, mender.progress)
-
-    found = ranked(tried(draft, candidates), goal)
-    mended = mender.mended(found[0])
-    if mended is found[0]:
-        return found
-    # The candidates were ranked with the fault in them, which can hide their differences.
-    others = [ranges for ranges in candidates if ranges.method != mended.recipe.method]
-    return ranked(chain([mended], tried(mended.recipe, others)), goal)
+def _chosen(tuning: Tuning, mender: Mender, plain: Recipe, tunes: bool) -> Trial:
+    draft = selective(plain, tuning.trials.tuner.selected) if tunes else plain
+    best = tuning.best(draft, plain if tunes else None)
+    mended = mender.mended(best)
+    if mended is best or not tunes:
+        return mended
+    # Ranges and steps were chosen with the fault in them, which can hide their differences.
+    before = dict(tuning.scored), dict(tuning.steps)
+    start = draft if mended.recipe.steps else plain
+    again = tuning.best(replace(start, operators=mended.recipe.operators, ends=mended.recipe.ends))
+    if merit(again, tuning.request.goal) > merit(mended, tuning.request.goal):
+        return again
+    tuning.scored, tuning.steps = before
+    return mended

@@ -8,13 +8,16 @@ from typing import NamedTuple
 from calispan.pipeline.execution.executor import execute
 from calispan.pipeline.execution.job import Job
 from calispan.pipeline.execution.schedulers import Scheduler
+from calispan.pipeline.jobs.quantize.tuner import Tuner
 from calispan.pipeline.jobs.scoring import scoring_job
 from calispan.tasks.backends import backend_for, derived
 from calispan.tasks.backends.protocol import Built
 from calispan.tasks.chunk.build import build_chunk, built_models
 from calispan.tasks.chunk.score import Judge
 from calispan.tasks.core.errors import CalispanError
+from calispan.tasks.core.goal import Goal
 from calispan.tasks.core.graph import Graph
+from calispan.tasks.core.memory import release_memory
 from calispan.tasks.core.model import Loaded
 from calispan.tasks.core.recipe import Recipe
 from calispan.tasks.core.scores import Scores
@@ -22,6 +25,7 @@ from calispan.tasks.datasets.dataset import Dataset
 
 # A round holds all of its models, and a session of each, at once.
 _ROUND_BYTES, _MOST_IN_A_ROUND = 256 * 2**20, 64
+_SAMPLES_TO_CHECK = 4
 _PROCESSES_FROM_OPERATORS = 1500  # In all of a round's models. Fewer do not repay the start-up.
 
 
@@ -33,21 +37,46 @@ class Trial(NamedTuple):
     """Why there are no scores."""
 
 
+def merit(trial: Trial, goal: Goal) -> tuple[float, ...]:
+    """Higher is better."""
+    scores = trial.scores
+    if not scores:
+        return (-1,)
+    return not goal.shortfalls(scores), not scores.ruined, not scores.poor_parts, *scores.merit
+
+
 @dataclass(frozen=True)
 class Trials:
-    reference: Loaded
-    """The float model that they are scored against."""
     prepared: Loaded
-    """The one that they are built from."""
+    """The float model that they are built from, and scored against."""
     graph: Graph
     dataset: Dataset
     judge: Judge
     where: Scheduler
+    tuner: Tuner
 
     def on_fewer(self, count: int) -> "Trials":
         """On that many samples, spread over them all."""
         step = -(-len(self.dataset) // count)
         return replace(self, dataset=replace(self.dataset, samples=self.dataset.samples[::step]))
+
+    def tuned_float(self, recipe: Recipe) -> Loaded:
+        """The float model after the recipe's steps that keep its function."""
+        edits, model = self.tuner.float_edits(recipe), self.prepared.model
+        if not edits.layers:
+            return self.prepared
+        release_memory(self.prepared)
+        content = backend_for(model.format).edit(self.prepared, edits)
+        release_memory(self.prepared)
+        return derived(model, content)
+
+    def float_scores(self, recipe: Recipe) -> Scores | None:
+        """Of that model, on a few samples."""
+        few, judge = self.on_fewer(_SAMPLES_TO_CHECK).dataset, Judge(self.judge.parts)
+        job = scoring_job(few, self.prepared, [self.tuned_float(recipe)], judge, self.where)
+        release_memory(self.prepared)
+        (scores,) = execute(job, self.where)
+        return scores if isinstance(scores, Scores) else None
 
     def one(self, recipe: Recipe) -> Trial:
         return next(self.run([recipe]))
@@ -58,6 +87,7 @@ class Trials:
             yield from self._round(recipes[start : start + size], progress)
 
     def _round(self, recipes: Sequence[Recipe], progress: bool) -> Iterator[Trial]:
+        release_memory(self.prepared)
         built = self._build(recipes, progress)
         models: dict[int, Loaded] = {}
         results: dict[int, Scores | CalispanError] = {}
@@ -68,9 +98,10 @@ class Trials:
                 models[position] = derived(self.prepared.model, each.content, "the quantized model")
             except CalispanError as error:
                 results[position] = error
+        release_memory(self.prepared)
         if models:
             job = scoring_job(
-                self.dataset, self.reference, list(models.values()), self.judge, self.where
+                self.dataset, self.prepared, list(models.values()), self.judge, self.where
             )
             results |= zip(models, execute(job, self.where, progress), strict=True)
         for position, (recipe, each) in enumerate(zip(recipes, built, strict=True)):
@@ -86,7 +117,7 @@ class Trials:
         job = Job(
             name="quantize",
             activity="Quantizing",
-            rows=recipes,
+            rows=[(recipe, self.tuner.edits(recipe)) for recipe in recipes],
             chunk_size=1,
             work=partial(build_chunk, model),
             merge=None,

@@ -7,8 +7,9 @@ from calispan.tasks.backends.litert.graph import read_graph as read_graph
 from calispan.tasks.backends.litert.preparing import edit as edit
 from calispan.tasks.backends.litert.preparing import prepare as prepare
 from calispan.tasks.backends.protocol import Built, Probes, Session
+from calispan.tasks.core.edits import Edits
 from calispan.tasks.core.errors import CalispanError, require
-from calispan.tasks.core.graph import Graph, Operator
+from calispan.tasks.core.graph import Operator
 from calispan.tasks.core.model import Loaded, Model
 from calispan.tasks.core.ranges import Ranges, check_usable
 from calispan.tasks.core.recipe import Recipe
@@ -55,8 +56,8 @@ def counts_as_float(operator: Operator) -> bool:
     return True
 
 
-def quantize(prepared: Loaded, graph: Graph, recipe: Recipe) -> Built:
+def quantize(prepared: Loaded, edits: Edits, recipe: Recipe) -> Built:
     require("ai_edge_quantizer", "quantize")
     from calispan.tasks.backends.litert import quantizer
 
-    return quantizer.quantize(prepared, graph, recipe)
+    return quantizer.quantize(prepared, edits, recipe)

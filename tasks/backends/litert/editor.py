@@ -35,18 +35,36 @@ class GraphEditor:
                 kept.append(operator)
         self.graph.operators = kept[::-1]
 
-    def drop_unread_weights(self) -> None:
+    def drop_unused(self) -> None:
+        """Remove the tensors that nothing uses, and then the buffers. Indices change."""
         tree = self.tree
-        for graph in tree.subgraphs:
-            used = {i for node in (graph, *graph.operators) for i in node.inputs + node.outputs}
-            for index, tensor in enumerate(graph.tensors):
-                if index not in used:
-                    tensor.buffer, tensor.sparsity = 0, None
-        kept = {tensor.buffer for graph in tree.subgraphs for tensor in graph.tensors}
-        kept |= {entry.buffer for entry in tree.metadata or ()}
-        kept |= set(ints(tree.metadataBuffer))
-        for index, buffer in enumerate(tree.buffers):
-            buffer.data = buffer.data if index in kept else None
+        for subgraph, graph in enumerate(tree.subgraphs):
+            signatures = (x for x in tree.signatureDefs or () if x.subgraphIndex == subgraph)
+            entries = [
+                entry for x in signatures for entry in (*(x.inputs or ()), *(x.outputs or ()))
+            ]
+            lists = [
+                (node, side) for node in (graph, *graph.operators) for side in ("inputs", "outputs")
+            ]
+            lists += [
+                (op, "intermediates") for op in graph.operators if op.intermediates is not None
+            ]
+            used = {index for node, side in lists for index in ints(getattr(node, side))}
+            used = used.union(entry.tensorIndex for entry in entries) - {-1}
+            places = {old: new for new, old in enumerate(sorted(used))}
+            graph.tensors = [graph.tensors[old] for old in places]
+            for node, side in lists:
+                setattr(node, side, [places.get(index, -1) for index in ints(getattr(node, side))])
+            for entry in entries:
+                entry.tensorIndex = places[entry.tensorIndex]
+        owners = [*(t for graph in tree.subgraphs for t in graph.tensors), *(tree.metadata or ())]
+        kept = {0, *(owner.buffer for owner in owners), *ints(tree.metadataBuffer)}
+        places = {old: new for new, old in enumerate(sorted(kept))}
+        tree.buffers = [tree.buffers[old] for old in places]
+        for owner in owners:
+            owner.buffer = places[owner.buffer]
+        if tree.metadataBuffer is not None:
+            tree.metadataBuffer = [places[old] for old in ints(tree.metadataBuffer)]
 
     def twin(self, index: int, dtype: str, grid: Grid | None = None) -> int:
         """A new activation in the shape of another."""

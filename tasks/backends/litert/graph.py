@@ -2,9 +2,11 @@
 
 from typing import Any
 
+from ai_edge_litert import schema_py_generated as schema
+
 from calispan.tasks.backends.litert import flatbuffer
 from calispan.tasks.backends.litert.flatbuffer import DTYPES, constant_value, operator_name, text
-from calispan.tasks.core.graph import Graph, Kind, Layer, Operator, TensorType
+from calispan.tasks.core.graph import Graph, Kind, Layer, Operator, TensorType, Window
 from calispan.tasks.core.model import Loaded
 
 _NAMES = {
@@ -19,6 +21,10 @@ _NAMES = {
     Kind.SOFTMAX: "SOFTMAX LOG_SOFTMAX",
     Kind.SIGMOID: "LOGISTIC",
     Kind.RECTIFIER: "RELU RELU6",
+    Kind.SLOPED: "LEAKY_RELU PRELU",
+    Kind.POOL: "MAX_POOL_2D AVERAGE_POOL_2D RESIZE_BILINEAR RESIZE_NEAREST_NEIGHBOR",
+    Kind.MEAN: "MEAN",
+    Kind.PAD: "PAD",
     Kind.MEASURE: "SHAPE RANK",
     Kind.CAST: "CAST",
     Kind.RESHAPE: "RESHAPE SQUEEZE EXPAND_DIMS",
@@ -35,21 +41,25 @@ _CONTROLS = {
     "NON_MAX_SUPPRESSION_V5": (3, 4, 5),
 }
 _LAYERS = {
-    "CONV_2D": Layer(0, 1, weight_axis=0, bias=2),
-    "DEPTHWISE_CONV_2D": Layer(0, 1, weight_axis=3, bias=2),
-    "FULLY_CONNECTED": Layer(0, 1, weight_axis=0, bias=2),
+    "CONV_2D": Layer(0, 1, weight_axis=0, bias=2, weight_input_axis=3),
+    "DEPTHWISE_CONV_2D": Layer(0, 1, weight_axis=3, bias=2, weight_input_axis=0),
+    "FULLY_CONNECTED": Layer(0, 1, weight_axis=0, bias=2, weight_input_axis=1),
     "TRANSPOSE_CONV": Layer(2, 1, weight_axis=0, bias=3),
     "CONV_3D": Layer(0, 1, weight_axis=4, bias=2),
     "CONV_3D_TRANSPOSE": Layer(2, 1, weight_axis=3, bias=3),
     "GATHER": Layer(1, 0),
     **dict.fromkeys(("EMBEDDING_LOOKUP", "INSTANCE_NORM", "RMS_NORM"), Layer(0, 1)),
 }
+_SCALABLE = (schema.ActivationFunctionType.NONE, schema.ActivationFunctionType.RELU)
 _SPREADING = ("TRANSPOSE_CONV", "CONV_3D_TRANSPOSE")
 _KINDS = {name: kind for kind, names in _NAMES.items() for name in names.split()}
 
 
 def read_graph(loaded: Loaded) -> Graph:
-    tree = flatbuffer.parse(loaded.content, loaded.model.label)
+    return graph_of(flatbuffer.parse(loaded.content, loaded.model.label))
+
+
+def graph_of(tree: Any) -> Graph:
     flatbuffer.name_uniquely(tree)
     main = tree.subgraphs[0]
 
@@ -57,22 +67,27 @@ def read_graph(loaded: Loaded) -> Graph:
         return tuple(text(main.tensors[index].name) if index >= 0 else "" for index in indices)
 
     def operator(stored: Any) -> Operator:
-        op_type = operator_name(tree, stored)
-        kind, permutation = _KINDS.get(op_type, Kind.OTHER), None
-        if kind is Kind.TRANSPOSE:
-            order = constant_value(tree, main.tensors[stored.inputs[1]])
-            permutation = None if order is None else tuple((order % max(1, order.size)).tolist())
-        layouts = _layouts(op_type, stored, main)
+        op_type, options = operator_name(tree, stored), stored.builtinOptions
+        kind, setting = _KINDS.get(op_type, Kind.OTHER), None
+        if kind in (Kind.TRANSPOSE, Kind.MEAN, Kind.PAD):
+            setting = constant_value(tree, main.tensors[stored.inputs[1]])
+        numbers = () if setting is None else tuple(setting.ravel().tolist())
         return Operator(
             op_type,
             kind,
             names(stored.inputs),
             names(stored.outputs),
-            layouts,
-            permutation,
-            axis=getattr(stored.builtinOptions, "axis", 0),
+            _layouts(op_type, stored, main),
+            permutation=tuple(x % len(numbers) for x in numbers)
+            if kind is Kind.TRANSPOSE
+            else None,
+            axis=-1 if kind is Kind.POOL else getattr(options, "axis", 0),
+            axes=numbers if kind is Kind.MEAN else None,
+            pads=tuple(zip(numbers[::2], numbers[1::2], strict=True)) if kind is Kind.PAD else None,
             controls=_CONTROLS.get(op_type, ()),
             spreads=op_type in _SPREADING,
+            window=_window(options) if op_type in ("CONV_2D", "DEPTHWISE_CONV_2D") else None,
+            clamps=getattr(options, "fusedActivationFunction", 0) not in _SCALABLE,
         )
 
     values = ((text(tensor.name), constant_value(tree, tensor)) for tensor in main.tensors)
@@ -83,6 +98,14 @@ def read_graph(loaded: Loaded) -> Graph:
         types={text(tensor.name): _type(tensor) for tensor in main.tensors},
         constants={name: value for name, value in values if value is not None},
     )
+
+
+def _window(options: Any) -> Window | None:
+    if options is None:
+        return None
+    pads = None if options.padding == schema.Padding.SAME else (0, 0, 0, 0)
+    dilations = options.dilationHFactor, options.dilationWFactor
+    return Window((options.strideH, options.strideW), dilations, pads)
 
 
 def _type(tensor: Any) -> TensorType:

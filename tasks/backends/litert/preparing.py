@@ -7,10 +7,11 @@ from ai_edge_litert import schema_py_generated as schema
 
 from calispan.tasks.backends.litert import flatbuffer
 from calispan.tasks.backends.litert.attachments import with_attachments_of
+from calispan.tasks.backends.litert.editing import edited, mark_rescaled
 from calispan.tasks.backends.litert.editor import GraphEditor
-from calispan.tasks.backends.litert.flatbuffer import Op, Type, constant_value, opcode, text
+from calispan.tasks.backends.litert.flatbuffer import Op, Type, constant_value, opcode
 from calispan.tasks.backends.litert.running_copy import fold_float16_weights
-from calispan.tasks.core.graph import Edits
+from calispan.tasks.core.edits import Edits
 from calispan.tasks.core.model import Loaded
 
 
@@ -18,27 +19,20 @@ def prepare(loaded: Loaded, dtype: str) -> bytes:
     tree = flatbuffer.parse(loaded.content, loaded.model.label)
     # With float16 weights, the quantizer reports success on a model that will not load.
     fold_float16_weights(tree)
-    return _finished(GraphEditor(tree), loaded)
+    return finished(GraphEditor(tree), loaded)
 
 
 def edit(prepared: Loaded, edits: Edits) -> bytes:
-    editor = GraphEditor(flatbuffer.parse(prepared.content, prepared.model.label))
-    graph, replaced = editor.graph, set()
-    for index, tensor in enumerate(graph.tensors):
-        if (values := edits.constants.get(text(tensor.name))) is not None:
-            editor.fill(index, values.astype(flatbuffer.DTYPES[tensor.type]))
-            tensor.shape, tensor.sparsity = list(values.shape), None
-            replaced.add(index)
-    graph.operators = [op for op in graph.operators if not replaced.intersection(op.outputs)]
-    editor.drop_unread_operators()
-    return _finished(editor, prepared)
+    editor = edited(prepared, edits)
+    mark_rescaled(editor, edits)
+    return finished(editor, prepared)
 
 
-def _finished(editor: GraphEditor, original: Loaded) -> bytes:
+def finished(editor: GraphEditor, original: Loaded) -> bytes:
     _products_to_layers(editor)
     flatbuffer.name_uniquely(editor.tree)  # The quantizer knows tensors by name.
     editor.tree.signatureDefs = editor.tree.signatureDefs or []  # It fails where there is no list.
-    editor.drop_unread_weights()
+    editor.drop_unused()
     return with_attachments_of(original.content, flatbuffer.serialise(editor.tree))
 
 

@@ -14,11 +14,15 @@ from ai_edge_quantizer import qtyping, quantizer
 
 from calispan.tasks.backends.litert import flatbuffer
 from calispan.tasks.backends.litert.attachments import with_attachments_of
+from calispan.tasks.backends.litert.editing import edited, mark_rescaled
 from calispan.tasks.backends.litert.editor import GraphEditor
 from calispan.tasks.backends.litert.ends import set_ends
 from calispan.tasks.backends.litert.flatbuffer import grid_of, text
+from calispan.tasks.backends.litert.graph import graph_of
 from calispan.tasks.backends.litert.greeting import without_greeting
+from calispan.tasks.backends.litert.preparing import finished
 from calispan.tasks.backends.protocol import Built
+from calispan.tasks.core.edits import Edits
 from calispan.tasks.core.graph import Graph, Operator
 from calispan.tasks.core.grid import fitting_bias, round_weights, storable, weight_scales
 from calispan.tasks.core.model import Loaded
@@ -28,7 +32,11 @@ _LONGEST_SCOPE = 1000  # It cuts longer ones off.
 _quantizing = threading.Lock()
 
 
-def quantize(prepared: Loaded, graph: Graph, recipe: Recipe) -> Built:
+def quantize(prepared: Loaded, edits: Edits, recipe: Recipe) -> Built:
+    tuned = edited(prepared, edits)
+    graph, given = graph_of(tuned.tree), prepared.content
+    if edits.layers:
+        given = finished(tuned, prepared)
     values = {
         name: {
             key: np.full((1,) * len(graph.type_of(name).shape or ()), end, np.float32)
@@ -37,7 +45,7 @@ def quantize(prepared: Loaded, graph: Graph, recipe: Recipe) -> Built:
         for name, ends in recipe.ranges.items()
     }
     with _quietly():
-        tool = _configured(prepared.content, graph, recipe)
+        tool = _configured(given, graph, recipe)
         content = bytes(tool.quantize(values, enable_progress_report=False).quantized_model)
     editor = GraphEditor(flatbuffer.parse(content, prepared.model.label))
     tensors, integer = editor.graph.tensors, {}
@@ -55,8 +63,9 @@ def quantize(prepared: Loaded, graph: Graph, recipe: Recipe) -> Built:
     signatures = flatbuffer.signature_names(prepared.content)
     grids = {name: grid for name, grid in grids.items() if name in graph.makers}
     grids |= set_ends(editor, graph, recipe, signatures)
+    mark_rescaled(editor, edits)
     flatbuffer.name_uniquely(editor.tree)
-    editor.drop_unread_weights()
+    editor.drop_unused()
     content = with_attachments_of(prepared.content, flatbuffer.serialise(editor.tree))
     return Built(content, integer, grids)
 

@@ -1,7 +1,7 @@
 """The Backend for .onnx.
 
-Recording needs no onnx-ir, and importing it would add 0.3 s to
-its start-up. So `describe` and `session` read the protobuf itself, and the rest is imported late.
+Recording needs no onnx-ir, and importing it would add 0.3 s to its start-up. So `describe` and
+`session` read the protobuf itself, and the rest is imported late.
 """
 
 from collections.abc import Collection
@@ -11,8 +11,9 @@ import onnx
 from calispan.tasks.backends.onnx.describe import describe as describe
 from calispan.tasks.backends.onnx.session import OnnxSession
 from calispan.tasks.backends.protocol import Built, FloatView, Probes, Session
+from calispan.tasks.core.edits import Edits
 from calispan.tasks.core.errors import CalispanError, require
-from calispan.tasks.core.graph import Edits, Graph, Operator
+from calispan.tasks.core.graph import Graph, Operator
 from calispan.tasks.core.model import Loaded, Model
 from calispan.tasks.core.ranges import Ranges
 from calispan.tasks.core.recipe import Recipe
@@ -90,7 +91,7 @@ def counts_as_float(operator: Operator) -> bool:
     return operator.computes
 
 
-def quantize(prepared: Loaded, graph: Graph, recipe: Recipe) -> Built:
+def quantize(prepared: Loaded, edits: Edits, recipe: Recipe) -> Built:
     from calispan.tasks.backends.onnx import qdq
 
-    return qdq.quantize(prepared, graph, recipe)
+    return qdq.quantize(prepared, edits, recipe)

@@ -1,28 +1,99 @@
 """Make edits to a float ONNX model."""
 
+import io
+from functools import partial
+from typing import Any
+
+import numpy as np
+import onnx
 import onnx_ir as ir
+from numpy.typing import NDArray
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from calispan.tasks.backends.onnx.graph import read_model
-from calispan.tasks.core.graph import Edits
+from calispan.tasks.backends.onnx.nodes import Nodes
+from calispan.tasks.core.edits import EQUALISED, SMOOTHED, Edits, InputEdit, LayerEdit
 from calispan.tasks.core.model import Loaded
+
+_DATA, _WEIGHTS, _BIAS = range(3)  # Of every layer that passes can tune.
 
 
 def edit(prepared: Loaded, edits: Edits) -> bytes:
-    model = read_model(prepared)
-    values = ir.convenience.create_value_mapping(model.graph)
-    for name, array in edits.constants.items():
-        old = values[name]
-        if old.is_initializer():
-            old.const_value = ir.tensor(array, name=name)
-        elif not old.is_graph_output():
-            old.name = f"{name}/replaced"
-            new = ir.val(name, const_value=ir.tensor(array, name=name))
-            model.graph.register_initializer(new)
-            old.replace_all_uses_with(new)
-    return finished(model)
+    """In pieces, one for each initializer, which protobuf joins as it reads them.
+
+    Serialising a whole model would hold it three times over.
+    """
+    model, content = Editor(read_model(prepared), edits).finished(), io.BytesIO()
+    stored = list(model.graph.initializers.values())
+    model.graph.initializers.clear()
+    content.write(ir.serde.serialize_model(model).SerializeToString())
+    for value in stored:
+        assert value.const_value is not None
+        piece = onnx.ModelProto()
+        ir.serde.serialize_tensor_into(piece.graph.initializer.add(), value.const_value)
+        piece.graph.initializer[0].name = value.name or ""
+        content.write(piece.SerializeToString())
+    return content.getvalue()
 
 
-def finished(model: ir.Model) -> bytes:
-    RemoveUnusedNodesPass()(model)
-    return bytes(ir.serde.serialize_model(model).SerializeToString())
+class Editor:
+    def __init__(self, model: ir.Model, edits: Edits) -> None:
+        self.model, self.nodes, self._edits = model, Nodes(model.graph), edits
+        self.biases: dict[ir.Node, NDArray[np.float32]] = {}
+        """Those still to add, since a MatMul has no input for one."""
+        values = ir.convenience.create_value_mapping(model.graph)
+        makers = {value.name: node for node in model.graph for value in node.outputs}
+        for name, array in edits.constants.items():
+            old = values[name]
+            self.nodes.rename(old, f"{name}/replaced")
+            old.replace_all_uses_with(self.nodes.constant(name, array))
+        for name, smoothing in edits.inputs.items():
+            self._smooth(values[name], [makers[reader] for reader in smoothing.readers], smoothing)
+        for name, layer in edits.layers.items():
+            self._edit_layer(makers[name], name, layer)
+
+    def finished(self) -> ir.Model:
+        for node, bias in self.biases.items():
+            (product,) = node.outputs
+            with self.nodes.replacing(product, "product") as place:
+                added = self.nodes.constant(f"{product.name}/bias", bias)
+                place.result = self.nodes.add("Add", [product, added], "biased", place.before)
+        for value in (value for node in self.model.graph for value in node.outputs):
+            if value.name in self._edits.rescaled:
+                self.nodes.rename(value, value.name + EQUALISED)
+        RemoveUnusedNodesPass()(self.model)
+        return self.model
+
+    def _smooth(self, value: ir.Value, readers: list[ir.Node], edit: InputEdit) -> None:
+        name, result = f"{value.name}{SMOOTHED}", value
+        steps = {"Mul": edit.scale} | ({} if edit.offset is None else {"Add": edit.offset})
+        for number, (op_type, values) in enumerate(steps.items(), 1):
+            inputs = [result, self.nodes.constant(f"{name}/{op_type}", values)]
+            result = self.nodes.add(
+                op_type, inputs, name if number == len(steps) else f"{name}/scaled", readers[0]
+            )
+            result.type, result.shape = ir.TensorType(ir.DataType.FLOAT), value.shape
+        for reader in readers:
+            reader.replace_input_with(_DATA, result)
+
+    def _edit_layer(self, node: ir.Node, name: str, edit: LayerEdit) -> None:
+        """Into new initializers, since other layers may share the old ones."""
+        weights = node.inputs[_WEIGHTS]
+        stored = None if weights is None else ir.convenience.get_const_tensor(weights)
+        if edit.weights and stored is not None:
+            made = ir.LazyTensor(
+                partial(_changed, stored, edit), stored.dtype, ir.Shape(stored.shape.numpy())
+            )
+            node.replace_input_with(_WEIGHTS, self.nodes.initializer(f"{name}/weights", made))
+        if edit.bias is not None and node.op_type == "MatMul":
+            self.biases[node] = edit.bias.astype(np.float32)
+        elif edit.bias is not None:
+            node.resize_inputs(_BIAS + 1)
+            node.replace_input_with(
+                _BIAS, self.nodes.constant(f"{name}/bias", edit.bias.astype(np.float32))
+            )
+
+
+def _changed(stored: Any, edit: LayerEdit) -> ir.Tensor[Any]:
+    assert edit.weights
+    return ir.Tensor(edit.weights(stored.numpy()))

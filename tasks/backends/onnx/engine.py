@@ -1,6 +1,6 @@
 """Start ONNX Runtime on one thread."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,10 @@ import onnxruntime
 _FATAL_ONLY = 4  # Failures are raised, and need not be logged as well.
 
 
-def start_session(proto: Any, folder: Path, optimise: bool = True) -> Any:
+def start_session(
+    proto: Any, folder: Path, optimise: bool = True, files: Mapping[str, bytes] | None = None
+) -> Any:
+    """External data is read from `files`, by their names, or else from the folder."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = options.inter_op_num_threads = 1
     options.log_severity_level = _FATAL_ONLY
@@ -22,6 +25,11 @@ def start_session(proto: Any, folder: Path, optimise: bool = True) -> Any:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     key = "session.model_external_initializers_file_folder_path"
     options.add_session_config_entry(key, str(folder))
+    if files:
+        lengths = list(map(len, files.values()))
+        options.add_external_initializers_from_files_in_memory(
+            list(files), list(files.values()), lengths
+        )
     with runtime_errors():
         return onnxruntime.InferenceSession(
             proto.SerializeToString(), options, ["CPUExecutionProvider"], enable_fallback=False

@@ -10,10 +10,11 @@ from numpy.typing import NDArray
 from onnx_ir.passes.common import ShapeInferencePass
 from onnx_ir.traversal import RecursiveGraphIterator
 
-from calispan.tasks.backends.onnx.describe import parse
-from calispan.tasks.core.graph import Graph, Kind, Layer, Operator, TensorType
+from calispan.tasks.backends.onnx.preparing import on_opset
+from calispan.tasks.backends.onnx.skeleton import own_extent, skeleton
+from calispan.tasks.core.graph import Graph, Kind, Layer, Operator, TensorType, Window
 from calispan.tasks.core.lazy import Lazy
-from calispan.tasks.core.model import Loaded
+from calispan.tasks.core.model import Loaded, Model
 
 _NAMES = {
     Kind.CONVOLUTION: "Conv ConvTranspose",
@@ -28,6 +29,10 @@ _NAMES = {
     Kind.SOFTMAX: "Softmax LogSoftmax",
     Kind.SIGMOID: "Sigmoid",
     Kind.RECTIFIER: "Relu Clip",
+    Kind.SLOPED: "LeakyRelu PRelu",
+    Kind.POOL: "MaxPool AveragePool GlobalAveragePool GlobalMaxPool Resize",
+    Kind.MEAN: "ReduceMean",
+    Kind.PAD: "Pad",
     Kind.MEASURE: "Shape Size",
     Kind.CAST: "Cast Identity",
     Kind.RESHAPE: "Reshape Flatten Squeeze Unsqueeze",
@@ -52,18 +57,40 @@ _CONTROLS = {
 _KINDS = {name: kind for kind, names in _NAMES.items() for name in names.split()}
 
 
-def read_model(loaded: Loaded) -> ir.Model:
-    model = ir.serde.deserialize_model(parse(loaded.content, loaded.model.label))
+def read_model(loaded: Loaded, least_opset: int = 0) -> ir.Model:
+    """Its large weights are views of the file's bytes."""
+    proto = skeleton(loaded)
+    proto = on_opset(proto, least_opset) if least_opset else proto
+    model = ir.serde.deserialize_model(proto)
     ir.external_data.set_base_dir(model.graph, loaded.model.path.parent)
+    for tensor in proto.graph.initializer:
+        if extent := own_extent(tensor):
+            dtype, stored = (
+                ir.DataType(tensor.data_type),
+                memoryview(loaded.content)[extent[0] :][: extent[1]],
+            )
+            packed = ir.PackedTensor if dtype.bitwidth < 8 else None
+            values = np.frombuffer(stored, np.uint8 if packed else dtype.numpy())
+            model.graph.initializers[tensor.name].const_value = (
+                packed(values, dtype, shape=ir.Shape(tensor.dims), name=tensor.name)
+                if packed
+                else ir.Tensor(values.reshape(tensor.dims), dtype, name=tensor.name)
+            )
     return model
 
 
 def read_graph(loaded: Loaded) -> Graph:
-    graph = ShapeInferencePass(check_type=False, strict_mode=False)(read_model(loaded)).model.graph
+    return graph_of(read_model(loaded), loaded.model)
+
+
+def graph_of(model: ir.Model, described: Model) -> Graph:
+    """This fills in the shapes of `model`."""
+    graph = ShapeInferencePass(check_type=False, strict_mode=False)(model).model.graph
     values = [*graph.inputs, *graph.initializers.values(), *(x for n in graph for x in n.outputs)]
     types = {_name(value): _type(value) for value in values}
-    for tensor in loaded.model.tensors:  # These include what only ONNX Runtime can type.
-        types[tensor.name] = types[tensor.name]._replace(dtype=tensor.dtype)
+    for tensor in described.tensors:  # These include what only ONNX Runtime can type.
+        if tensor.name in types:
+            types[tensor.name] = types[tensor.name]._replace(dtype=tensor.dtype)
     constants: dict[str, Callable[[], NDArray[Any]]] = {}
     for value in values:
         if (stored := ir.convenience.get_const_tensor(value)) is not None:
@@ -75,11 +102,11 @@ def read_graph(loaded: Loaded) -> Graph:
             constants[_fill_name(node)] = partial(np.zeros, 1) if fill is None else fill.numpy
             types[_fill_name(node)] = _type(node.outputs[0])._replace(shape=(1,))
     return Graph(
-        inputs=tuple(spec.name for spec in loaded.model.inputs),
-        outputs=loaded.model.outputs,
+        inputs=tuple(spec.name for spec in described.inputs),
+        outputs=described.outputs,
         operators=tuple(map(_operator, graph)),
         types=types,
-        constants=Lazy(constants),
+        constants=Lazy(constants, keep=False),
     )
 
 
@@ -100,7 +127,10 @@ def _operator(node: ir.Node) -> Operator:
         outputs,
         _layouts(node, kind),
         permutation,
-        axis=node.attributes.get_int("axis", 0) if kind is Kind.CONCAT else 0,
+        axis=node.attributes.get_int("axis", 0) if kind in (Kind.CONCAT, Kind.LOOKUP) else 1,
+        axes=_setting(node, "axes", 1) if kind is Kind.MEAN else None,
+        pads=_zero_pads(node) if kind is Kind.PAD else None,
+        window=_window(node) if node.op_type == "Conv" else None,
         controls=_CONTROLS.get(node.op_type, ()),
         alias=node.name or "",
         spreads=node.op_type == "ConvTranspose",
@@ -111,17 +141,53 @@ def _layouts(node: ir.Node, kind: Kind) -> tuple[Layer, ...]:
     if kind is Kind.PRODUCT:
         left, right = (node.attributes.get_int(name) for name in ("transA", "transB"))
         bias = 2 if node.op_type == "Gemm" else None
+        plain = not left and all(node.attributes.get_float(x, 1.0) == 1 for x in ("alpha", "beta"))
+        inputs = (-1 if right else -2) if plain else None
         return (
-            Layer(0, 1, -2 if left else -1, -1, -2 if right else -1, bias),
+            Layer(0, 1, -2 if left else -1, -1, -2 if right else -1, bias, inputs),
             Layer(1, 0, -1 if right else -2, -2, -1 if left else -2),
         )
     if kind is Kind.CONVOLUTION:
-        return (Layer(0, 1, 1, 1, int(node.op_type == "ConvTranspose"), 2),)
+        return (Layer(0, 1, 1, 1, 0, 2, 1) if node.op_type == "Conv" else Layer(0, 1, 1, 1, 1, 2),)
     if kind is Kind.LOOKUP:
         return (Layer(1, 0),)
     if node.op_type in ("LayerNormalization", "RMSNormalization"):
         return (Layer(0, 1),)
     return (Layer(0, 1, 1, 1),) if kind is Kind.NORM else ()
+
+
+def _setting(node: ir.Node, name: str, position: int) -> tuple[Any, ...] | None:
+    """Numbers that are an attribute in early operator sets, and a constant input in later ones."""
+    if name in node.attributes:
+        return tuple(np.ravel(node.attributes[name].value).tolist())
+    value = node.inputs[position] if position < len(node.inputs) else None
+    stored = None if value is None else ir.convenience.get_const_tensor(value)
+    return None if stored is None else tuple(stored.numpy().ravel().tolist())
+
+
+def _zero_pads(node: ir.Node) -> tuple[tuple[int, int], ...] | None:
+    pads, filled = _setting(node, "pads", 1), "value" in node.attributes or any(node.inputs[2:3])
+    if (
+        not pads
+        or any(node.inputs[3:])
+        or node.attributes.get_string("mode", "constant") != "constant"
+    ):
+        return None
+    if filled and _setting(node, "value", 2) != (0,):
+        return None
+    return tuple(zip(pads[: len(pads) // 2], pads[len(pads) // 2 :], strict=True))
+
+
+def _window(node: ir.Node) -> Window | None:
+    weights, padding = node.inputs[1], node.attributes.get_string("auto_pad", "NOTSET")
+    if weights is None or weights.shape is None or padding == "SAME_LOWER":
+        return None
+    rank = len(weights.shape) - 2
+    strides, dilations = (
+        tuple(node.attributes.get_ints(x) or (1,) * rank) for x in ("strides", "dilations")
+    )
+    pads = tuple(node.attributes.get_ints("pads") or (0, 0) * rank)
+    return Window(strides, dilations, None if padding == "SAME_UPPER" else pads)
 
 
 def _captured(node: ir.Node) -> Iterator[ir.Value]:

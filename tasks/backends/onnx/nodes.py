@@ -1,6 +1,8 @@
 """Add nodes to an ONNX graph, under names that are not taken."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -10,19 +12,64 @@ from numpy.typing import NDArray
 from calispan.tasks.core.grid import Grid
 
 
+@dataclass
+class Place:
+    before: ir.Node
+    result: ir.Value
+
+
 class Nodes:
     """Each new node goes just before the node that is given."""
 
     def __init__(self, graph: ir.Graph) -> None:
         self._graph = graph
         self._taken = set(ir.convenience.create_value_mapping(graph))
-        self._taken.update(node.name or "" for node in graph)
+        self._node_names = {node.name for node in graph}
 
     def constant(self, name: str, values: NDArray[Any]) -> ir.Value:
-        name = self._fresh(name)
-        value = ir.Value(name=name, const_value=ir.Tensor(np.asarray(values, order="C"), name=name))
+        return self.initializer(name, ir.Tensor(np.asarray(values, order="C")))
+
+    def initializer(self, name: str, tensor: Any) -> ir.Value:
+        tensor.name = self._fresh(name)
+        value = ir.Value(
+            name=tensor.name,
+            const_value=tensor,
+            shape=tensor.shape,
+            type=ir.TensorType(tensor.dtype),
+        )
         self._graph.register_initializer(value)
         return value
+
+    def rename(self, value: ir.Value, name: str) -> None:
+        self._taken.discard(value.name or "")
+        value.name = self._fresh(name)
+
+    @contextmanager
+    def replacing(self, value: ir.Value, suffix: str | None = None) -> Iterator[Place]:
+        """Add nodes right after a tensor's maker. All that read it then read their result instead.
+
+        With a `suffix`, or if it is an output, the result takes its name too.
+        """
+        maker, uses = value.producer(), list(value.uses())
+        assert maker
+        place = Place(ir.node("Identity", []), value)
+        self._graph.insert_after(maker, place.before)
+        yield place
+        self._graph.remove(place.before)
+        for node, position in uses:
+            node.replace_input_with(position, place.result)
+        if suffix or value.is_graph_output():
+            name, new = value.name, place.result
+            value.name = self._fresh(f"{name}_{suffix or 'float'}")
+            new.name, new.type, new.shape, new.doc_string = (
+                name,
+                value.type,
+                value.shape,
+                value.doc_string,
+            )
+        for position, output in enumerate(self._graph.outputs):
+            if output is value:
+                self._graph.outputs[position] = place.result
 
     def add(
         self,
@@ -33,7 +80,11 @@ class Nodes:
         **attributes: Any,
     ) -> ir.Value:
         name = self._fresh(name)
-        node = ir.node(op_type, inputs, attributes, outputs=[ir.Value(name=name)], name=name)
+        node = ir.node(op_type, inputs, attributes, outputs=[ir.Value(name=name)])
+        node.name = name
+        while node.name in self._node_names:
+            node.name += "_"
+        self._node_names.add(node.name)
         self._graph.insert_before(before, node)
         return node.outputs[0]
 
@@ -70,16 +121,9 @@ class Nodes:
 
     def round_trip_all(self, value: ir.Value, name: str, grid: Grid, float_type: str) -> ir.Value:
         """The same, and all that read the tensor now read the copy."""
-        maker, uses = value.producer(), list(value.uses())
-        assert maker
-        anchor = ir.node("Identity", [])  # Marks the place right after the maker.
-        self._graph.insert_after(maker, anchor)
-        made = self.round_trip(value, name, grid, float_type, anchor)
-        self._graph.remove(anchor)
-        for node, position in uses:
-            node.replace_input_with(position, made)
-        self._hand_over_output(value, made)
-        return made
+        with self.replacing(value) as place:
+            place.result = self.round_trip(value, name, grid, float_type, place.before)
+        return place.result
 
     def bypass(self, node: ir.Node, value: ir.Value) -> None:
         """Remove a node, and let its input take the place and the name of its output."""
@@ -90,19 +134,6 @@ class Nodes:
         value.name = name
         if is_output:
             value.type, value.shape = old.type, old.shape
-
-    def _hand_over_output(self, old: ir.Value, new: ir.Value) -> None:
-        if old.is_graph_output():
-            name, old.name = old.name, self._fresh(f"{old.name}_float")
-            new.name, new.type, new.shape, new.doc_string = (
-                name,
-                old.type,
-                old.shape,
-                old.doc_string,
-            )
-            for position, output in enumerate(self._graph.outputs):
-                if output is old:
-                    self._graph.outputs[position] = new
 
     def _parameters(self, name: str, grid: Grid, float_type: str) -> list[ir.Value]:
         return [

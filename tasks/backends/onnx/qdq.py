@@ -11,11 +11,12 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from calispan.tasks.backends.onnx.describe import parse
-from calispan.tasks.backends.onnx.editing import finished
-from calispan.tasks.backends.onnx.nodes import Nodes
-from calispan.tasks.backends.onnx.preparing import INT16_OPSET, on_opset
+from calispan.tasks.backends.onnx.editing import Editor
+from calispan.tasks.backends.onnx.fused_forms import as_gemm, gather_integers
+from calispan.tasks.backends.onnx.graph import graph_of, read_model
+from calispan.tasks.backends.onnx.preparing import INT16_OPSET
 from calispan.tasks.backends.protocol import Built
+from calispan.tasks.core.edits import Edits
 from calispan.tasks.core.graph import Graph, Kind, Layer, Operator
 from calispan.tasks.core.grid import (
     Grid,
@@ -26,7 +27,7 @@ from calispan.tasks.core.grid import (
     weight_scales,
 )
 from calispan.tasks.core.model import Loaded
-from calispan.tasks.core.recipe import FLOAT, Recipe
+from calispan.tasks.core.recipe import FLOAT, SELECTION, Recipe
 
 # These only pick or move values, so their results stay on their input's grid.
 _SAME_GRID = {
@@ -41,23 +42,30 @@ QUANTIZED = _SAME_GRID | {
 }
 """The operators that ONNX Runtime's quantizer takes by default."""
 _TYPES = ("float32", "float16")
+_BIAS = 2
 
 
-def quantize(prepared: Loaded, graph: Graph, recipe: Recipe) -> Built:
-    proto = parse(prepared.content, prepared.model.label)
-    if any(decision.dtype == "int16" for decision in recipe.operators.values()):
-        proto = on_opset(proto, INT16_OPSET)
-    writer = _Writer(ir.serde.deserialize_model(proto), graph, recipe)
+def quantize(prepared: Loaded, edits: Edits, recipe: Recipe) -> Built:
+    wide = any(decision.dtype == "int16" for decision in recipe.operators.values())
+    editor = Editor(read_model(prepared, INT16_OPSET if wide else 0), edits)
+    outputs = [
+        (value.type, value.shape and value.shape.copy()) for value in editor.model.graph.outputs
+    ]
+    writer = _Writer(editor, graph_of(editor.model, prepared.model), recipe)
     writer.write()
-    return Built(finished(writer.model), writer.integer, writer.grids)
+    for value, declared in zip(editor.model.graph.outputs, outputs, strict=True):
+        value.type, value.shape = declared  # Reading the graph may have renamed dynamic axes.
+    content = ir.serde.serialize_model(editor.finished()).SerializeToString()
+    return Built(content, writer.integer, writer.grids)
 
 
 class _Writer:
-    def __init__(self, model: ir.Model, graph: Graph, recipe: Recipe) -> None:
-        self.model, self._graph, self._recipe = model, graph, recipe
+    def __init__(self, editor: Editor, graph: Graph, recipe: Recipe) -> None:
+        self.model, self._graph, self._recipe = editor.model, graph, recipe
         self.integer: dict[str, str] = {}
         self.grids: dict[str, Grid] = {}
-        self._nodes = Nodes(model.graph)
+        self._nodes, self._biases = editor.nodes, editor.biases
+        self._fast = SELECTION in recipe.steps and not recipe.integer_only
         self._shared: dict[tuple[Any, ...], ir.Value] = {}
         self._on_grid: dict[ir.Value, Grid] = {}
 
@@ -97,13 +105,20 @@ class _Writer:
         return operator.op_type not in _SAME_GRID or node.inputs[0] in self._on_grid
 
     def _quantize(self, node: ir.Node, operator: Operator, data: list[int], dtype: str) -> None:
-        layer = self._graph.layer(operator)
-        weighted = operator.kind in (Kind.CONVOLUTION, Kind.PRODUCT) and layer
-        done = self._layer(node, operator, layer, dtype) if weighted and layer else ()
-        for position in data:
-            if position not in done:
-                self._input(node, position, operator.inputs[position], dtype)
+        layer, constants = self._graph.layer(operator), self._graph.constants
         self.integer[operator.name] = dtype
+        weights = constants.get(operator.inputs[layer.weights]) if layer else None
+        if layer and weights is not None:
+            if operator.kind is Kind.LOOKUP and self._fast:
+                gather_integers(self._nodes, node, operator.inputs[0], weights, operator.axis)
+                return
+            if operator.kind in (Kind.CONVOLUTION, Kind.PRODUCT):
+                node, done = self._layer(node, operator, layer, weights, dtype)
+                data = [position for position in data if position not in done]
+        for position in data:
+            self._input(node, position, operator.inputs[position], dtype)
+        if self._fast and layer and self._gives_floats(operator):
+            return
         for value, name in zip(node.outputs, operator.outputs, strict=False):
             if self._graph.type_of(name).dtype in _TYPES:
                 source = self._on_grid.get(node.inputs[0]) if node.inputs[0] else None
@@ -113,30 +128,43 @@ class _Writer:
                     name = self._fuse_rectifier(value, name, dtype)
                     self._output(value, name, self._grid(name, dtype))
 
+    def _gives_floats(self, layer: Operator) -> bool:
+        """That spares one rounding. A product's kernel can do it at no cost, and in a transformer,
+        the convolution that embeds the input is too small for its kernel to matter.
+        """
+        if layer.kind is Kind.CONVOLUTION and self._graph.has_attention:
+            return all(
+                self._recipe.precision(x.name) == FLOAT for x in self._graph.readers[layer.name]
+            )
+        return layer.kind is Kind.PRODUCT
+
     def _grid(self, name: str, dtype: str) -> Grid:
         if name in self._graph.constants:
             values = np.nan_to_num(self._graph.constants[name])
             ends = values.min(initial=0), values.max(initial=0)
         else:
             ends = self._recipe.ranges[name]
-        return grid_for(*ends, dtype, self._graph.type_of(name).dtype)
+        # The runtime's x86 kernels take uint8, and it converts int8 only where one node reads it.
+        stored = "uint8" if self._fast and dtype == "int8" else dtype
+        return grid_for(*ends, stored, self._graph.type_of(name).dtype)
 
     def _input(self, node: ir.Node, position: int, name: str, dtype: str) -> Grid:
         value, float_type = node.inputs[position], self._graph.type_of(name).dtype
         assert value is not None
-        if value not in self._on_grid or self._on_grid[value].dtype != dtype:
-            if (name, dtype) not in self._shared:
+        if value not in self._on_grid or (self._on_grid[value].dtype == "int16") != (
+            dtype == "int16"
+        ):
+            if (value, dtype) not in self._shared:
                 grid = self._grid(name, dtype)
                 if name in self._graph.constants:
-                    stored = self._nodes.constant(
-                        f"{name}_quantized", grid.quantize(self._graph.constants[name])
-                    )
+                    steps = grid.quantize(self._graph.constants[name])
+                    stored = self._nodes.constant(f"{name}_quantized", steps)
                     made = self._nodes.dequantize(stored, name, grid, float_type, node)
                 else:
                     made = self._nodes.round_trip(value, name, grid, float_type, node)
                     self.grids.setdefault(name, grid)
-                self._shared[name, dtype], self._on_grid[made] = made, grid
-            value = self._shared[name, dtype]
+                self._shared[value, dtype], self._on_grid[made] = made, grid
+            value = self._shared[value, dtype]
             node.replace_input_with(position, value)
         return self._on_grid[value]
 
@@ -144,38 +172,49 @@ class _Writer:
         made = self._nodes.round_trip_all(value, name, grid, self._graph.type_of(name).dtype)
         self._on_grid[made] = self.grids[name] = grid
 
-    def _layer(self, node: ir.Node, operator: Operator, layer: Layer, dtype: str) -> list[int]:
-        """Returns the inputs that it has dealt with."""
+    def _layer(
+        self, node: ir.Node, operator: Operator, layer: Layer, weights: NDArray[Any], dtype: str
+    ) -> tuple[ir.Node, list[int]]:
+        """Returns the node that is now the layer, and the inputs that are dealt with."""
         name, bits = operator.inputs[layer.weights], self._recipe.weight_bits
-        if name not in self._graph.constants:
-            return []
+        axis = None
+        if layer.weight_axis is not None and (
+            operator.kind is Kind.CONVOLUTION or (weights.ndim == 2 and layer.weights)
+        ):
+            axis = layer.weight_axis % weights.ndim
+        bias = self._biases.pop(node, self._bias(node, operator, weights, axis))
+        if node.op_type == "MatMul" and axis is not None and (self._fast or bias is not None):
+            node = as_gemm(self._nodes, node, self._rows(node, len(weights)), weights.shape[1])
         source = self._input(node, layer.data, operator.inputs[layer.data], dtype)
-        weights = self._graph.constants[name]
-        per_channel = operator.kind is Kind.CONVOLUTION or (weights.ndim == 2 and layer.weights)
-        axis = (
-            layer.weight_axis % weights.ndim
-            if per_channel and layer.weight_axis is not None
-            else None
-        )
-        scales, bias = weight_scales(weights, axis, bits), self._bias(node, operator, weights, axis)
-        if bias is not None:
-            scales = fitting_bias(scales, bias, source.scale)
+        scales = weight_scales(weights, axis, bits)
+        scales = scales if bias is None else fitting_bias(scales, bias, source.scale)
         scales = storable(scales, weights.dtype.name)
         key = (name, axis, scales.tobytes())
         if key not in self._shared:
             steps = round_weights(weights, scales, axis, bits)
             self._shared[key] = self._nodes.weights(name, steps, scales, axis, node)
         node.replace_input_with(layer.weights, self._shared[key])
-        if layer.bias is None or not self._graph.bias(operator):
-            return [layer.data, layer.weights]
         if bias is not None:
             units = (scales.astype(float) * source.scale).astype(np.float32)
-            steps = np.rint(bias / units.astype(float)).astype(np.int32)
-            made = self._nodes.weights(self._graph.bias(operator), steps, units, 0, node)
-            node.replace_input_with(layer.bias, made)
-        elif self._recipe.integer_only:
-            return [layer.data, layer.weights]
-        return [layer.data, layer.weights, layer.bias]
+            stored = np.rint(bias / units.astype(float)).astype(np.int32)
+            node.resize_inputs(_BIAS + 1)
+            node.replace_input_with(
+                _BIAS, self._nodes.weights(f"{operator.name}/bias", stored, units, 0, node)
+            )
+        # Any other constant bias is better left in float, where that is allowed.
+        left = bias is not None or (self._graph.bias(operator) and not self._recipe.integer_only)
+        return node, [layer.data, layer.weights, *([_BIAS] if left else [])]
+
+    def _rows(self, node: ir.Node, width: int) -> ir.Value:
+        """The node's first input as a matrix."""
+        value = node.inputs[0]
+        assert value
+        if (value, width) not in self._shared:
+            shape = self._nodes.constant(f"{value.name}/matrix", np.array([-1, width], np.int64))
+            self._shared[value, width] = self._nodes.add(
+                "Reshape", [value, shape], f"{value.name}/rows", node
+            )
+        return self._shared[value, width]
 
     def _bias(
         self, node: ir.Node, operator: Operator, weights: NDArray[Any], axis: int | None
@@ -185,11 +224,8 @@ class _Writer:
         plain = all(node.attributes.get_float(name, 1.0) == 1 for name in ("alpha", "beta"))
         if bias is None or axis is None or not plain or bias.dtype != np.float32:
             return None
-        return (
-            bias.ravel()
-            if bias.shape in ((weights.shape[axis],), (1, weights.shape[axis]))
-            else None
-        )
+        channels = weights.shape[axis]
+        return bias.ravel() if bias.shape in ((channels,), (1, channels)) else None
 
     def _fuse_rectifier(self, value: ir.Value, name: str, dtype: str) -> str:
         """A grid that starts at zero does the work of a Relu. Returns the tensor that is left."""
@@ -197,6 +233,8 @@ class _Writer:
         if len(readers) != 1 or value.is_graph_output() or readers[0].kind is not Kind.RECTIFIER:
             return name
         reader = readers[0]
+        if value.consumers()[0].op_type != reader.op_type:  # A reshape was put in between.
+            return name
         if not dtype == self._recipe.precision(reader.name) == "int8" or reader.inputs[0] != name:
             return name
         low, high = self._recipe.ranges[reader.name]

@@ -15,6 +15,7 @@ from onnx import TensorProto, helper
 
 from calispan.tasks.backends.onnx.describe import parse
 from calispan.tasks.backends.onnx.engine import runtime_errors, start_session
+from calispan.tasks.backends.onnx.skeleton import OWN_FILE, own_extent, skeleton
 from calispan.tasks.backends.protocol import Probes
 from calispan.tasks.core.model import Loaded, Model
 
@@ -29,7 +30,8 @@ class _RunningCopy:
 
     def __init__(self, loaded: Loaded, probes: Probes) -> None:
         model, reduce = loaded.model, probes.reduce
-        proto = parse(loaded.content, model.label)
+        # The runtime cannot take some weights from memory and others from their own files.
+        proto = parse(loaded.content, model.label) if model.weight_files else skeleton(loaded)
         names = [tensor.name for tensor in model.tensors]
         flat = _insert_reductions(proto, model) if reduce else names
         self.exposed = {c: (names if probes.shaped else flat)[c] for c in probes.exposed}
@@ -37,7 +39,10 @@ class _RunningCopy:
         extra = sorted({*self.exposed.values(), *([_PREFIX] if reduce else [])} - listed)
         proto.graph.output.extend(map(helper.make_empty_tensor_value_info, extra))
         self.outputs = [*model.outputs, *extra]
-        self.engine = start_session(proto, model.path.parent)
+        files = (
+            {OWN_FILE: loaded.content} if any(map(own_extent, proto.graph.initializer)) else None
+        )
+        self.engine = start_session(proto, model.path.parent, files=files)
 
 
 _in_use: WeakValueDictionary[object, _RunningCopy] = WeakValueDictionary()

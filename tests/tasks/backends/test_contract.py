@@ -9,6 +9,7 @@ import calispan
 from calispan.tasks.backends import backend_for, derived, open_session, read_graph, with_content
 from calispan.tasks.backends.protocol import Probes
 from calispan.tasks.chunk import probe
+from calispan.tasks.core.edits import Edits
 from calispan.tasks.core.graph import Kind
 from calispan.tasks.core.recipe import Decision, Recipe
 from tests import models
@@ -140,7 +141,7 @@ def test_a_model_is_prepared_quantized_and_run_without_its_file(network):
     )
     bits, table = backend.weight_bits("int8")[0], {name: ranges[name] for name in ranges}
     built = backend.quantize(
-        prepared, graph, Recipe("minmax", "int8", bits, table, operators, ends)
+        prepared, Edits(), Recipe("minmax", "int8", bits, table, operators, ends)
     )
     assert built.integer == dict.fromkeys(operators, "int8")
     quantized = derived(network.model, built.content)

@@ -1,0 +1,39 @@
+"""Time a quantized model beside its float model. This is only reported, and decides nothing."""
+
+import time
+
+from calispan.tasks.backends import backend_for, open_session
+from calispan.tasks.backends.protocol import Probes
+from calispan.tasks.core.errors import warn
+from calispan.tasks.core.model import Loaded
+from calispan.tasks.datasets.dataset import Dataset
+
+_FEWEST_RUNS, _MOST_RUNS, _SECONDS = 3, 200, 0.25
+# A smaller difference, or one between briefer runs, is within the noise of timing.
+_SLOWER, _BRIEFEST_SECONDS = 0.9, 2.5e-4
+
+
+def measure_speed(float_model: Loaded, quantized: Loaded, dataset: Dataset) -> float:
+    """As a multiple of the float model's, on one thread, by the quickest of alternating runs."""
+    (sample,) = dataset.chunk(dataset.samples[:1]).load()
+    floats = [i for i, tensor in enumerate(sample.tensors) if tensor.dtype.kind == "f"]
+    backend = backend_for(float_model.model.format)
+    sessions = [
+        open_session(backend.float_view(x, floats, ()).loaded, Probes())
+        for x in (float_model, quantized)
+    ]
+    quickest, deadline = [float("inf")] * 2, time.perf_counter() + _SECONDS
+    for run in range(_MOST_RUNS):
+        if run > _FEWEST_RUNS and time.perf_counter() > deadline:
+            break
+        for position, session in enumerate(sessions):
+            start = time.perf_counter()
+            session.run(sample.tensors)
+            quickest[position] = min(quickest[position], time.perf_counter() - start)
+    speed = quickest[0] / quickest[1]
+    if speed < _SLOWER and quickest[1] > _BRIEFEST_SECONDS:
+        warn(
+            f"On this processor, the quantized model is slower than the float one: it runs at "
+            f"{speed:.2f} times its speed. Time it on the hardware that it is for."
+        )
+    return speed

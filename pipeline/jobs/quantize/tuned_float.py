@@ -1,0 +1,42 @@
+"""The float model after the passes that keep its function, with ranges, for another toolchain."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from calispan.pipeline.execution.executor import execute
+from calispan.pipeline.jobs.plan import plan
+from calispan.pipeline.jobs.quantize.trials import Trials
+from calispan.tasks.backends import FORMATS, backend_for, derived
+from calispan.tasks.core.edits import EQUALISED
+from calispan.tasks.core.model import Model
+from calispan.tasks.core.recipe import Recipe
+from calispan.tasks.datasets.dataset import Dataset
+from calispan.tasks.formats import ranges_json
+from calispan.tasks.methods import MinMax
+from calispan.tasks.methods.estimate import estimate
+
+
+def tuned_float_paths(model: Model, path: Path) -> list[Path]:
+    """Where a format cannot hold ranges, they go beside the model."""
+    return [path] if "model" in FORMATS[model.format] else [path, path.with_suffix(".ranges.json")]
+
+
+def tuned_float_files(
+    trials: Trials, recipe: Recipe, calibration: Dataset, progress: bool
+) -> list[bytes]:
+    """It is recorded afresh, since the passes add tensors for which the recipe needs no range."""
+    tuned = trials.tuned_float(recipe)
+    backend = backend_for(tuned.model.format)
+    tuned = derived(
+        tuned.model, backend.prepare(tuned, recipe.dtype)
+    )  # Written out afresh, in one piece.
+    job = plan(calibration, tuned.model, workers=trials.where.workers).job
+    ranges = estimate(execute(replace(job, models=[tuned]), trials.where, progress), MinMax())
+    minima, maxima = ranges.minima.copy(), ranges.maxima.copy()
+    for column, tensor in enumerate(ranges.tensors):
+        if ends := recipe.ranges.get(tensor.name.removesuffix(EQUALISED)):
+            minima[column], maxima[column] = ends
+    ranges = replace(ranges, minima=minima, maxima=maxima, method=recipe.label)
+    if "model" not in FORMATS[tuned.model.format]:
+        return [tuned.content, ranges_json.encode(ranges)]
+    return [backend.export_ranges(ranges, tuned, "model", False)]

@@ -1,0 +1,56 @@
+"""Forms of QDQ that ONNX Runtime turns into integer kernels, with fixed shapes or dynamic ones."""
+
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from calispan.tasks.backends.onnx.nodes import Nodes
+from calispan.tasks.core.grid import round_weights, storable, weight_scales
+
+
+def as_gemm(nodes: Nodes, node: ir.Node, rows: ir.Value, outputs: int) -> ir.Node:
+    """Replace a MatMul by a Gemm on `rows`, and give the result its shape back.
+
+    With fixed shapes, the runtime fuses a MatMul and the Add after it into a float Gemm before it
+    looks for integer kernels. The weights would then be dequantized on every run.
+    """
+    (data, weights), (result,) = node.inputs, node.outputs
+    assert data and weights
+    name = result.name or ""
+
+    def numbers(*values: int) -> ir.Value:
+        return nodes.constant(f"{name}/numbers", np.array(values, np.int64))
+
+    with nodes.replacing(result, "replaced") as place:
+        product = nodes.add("Gemm", [rows, weights], f"{name}/rows", place.before)
+        shape = nodes.add("Shape", [data], f"{name}/input_shape", place.before)
+        shape = nodes.add(
+            "Slice", [shape, numbers(0), numbers(-1)], f"{name}/leading", place.before
+        )
+        shape = nodes.add(
+            "Concat", [shape, numbers(outputs)], f"{name}/shape", place.before, axis=0
+        )
+        place.result = nodes.add("Reshape", [product, shape], f"{name}/shaped", place.before)
+    gemm = product.producer()
+    assert gemm
+    return gemm
+
+
+def gather_integers(nodes: Nodes, node: ir.Node, name: str, table: NDArray[Any], axis: int) -> None:
+    """An int8 table with a scale for each row. Only the rows that are gathered are scaled."""
+    scales = storable(weight_scales(table, axis, 8), table.dtype.name)
+    steps = nodes.constant(f"{name}_quantized", round_weights(table, scales, axis, 8))
+    shape = [-1 if i == axis % table.ndim else 1 for i in range(table.ndim)]
+    indices, (result,) = node.inputs[1], node.outputs
+    assert indices
+    with nodes.replacing(result, "replaced") as place:
+        stored = (steps, nodes.constant(f"{name}_scale", scales.reshape(shape)))
+        rows, units = (
+            nodes.add("Gather", [x, indices], f"{x.name}/rows", place.before, axis=axis)
+            for x in stored
+        )
+        one = nodes.constant(f"{name}_unit", np.ones((), table.dtype))
+        rows = nodes.add("DequantizeLinear", [rows, one], f"{name}/steps", place.before)
+        place.result = nodes.add("Mul", [rows, units], f"{name}/scaled", place.before)

@@ -1,0 +1,37 @@
+"""Edits: changes to a float model, which passes decide on and its backend makes."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
+
+SMOOTHED, EQUALISED = "/smoothed", "/equalised"
+
+
+class LayerEdit(NamedTuple):
+    weights: Callable[[NDArray[Any]], NDArray[Any]] | None = None
+    """From the stored weights to the new ones. It is called late, since weights are large."""
+    bias: NDArray[Any] | None = None
+    """The new one, with an entry for each output channel, whether or not there was one before."""
+
+
+class InputEdit(NamedTuple):
+    """Some layers read `tensor * scale + offset` instead, which is named with `SMOOTHED` added."""
+
+    readers: tuple[str, ...]
+    scale: NDArray[Any]
+    """Shaped to broadcast."""
+    offset: NDArray[Any] | None
+
+
+@dataclass(frozen=True, eq=False)
+class Edits:
+    """What nothing reads afterwards is removed."""
+
+    constants: Mapping[str, NDArray[Any]] = field(default_factory=dict)
+    """Tensors that become constants with these values."""
+    layers: Mapping[str, LayerEdit] = field(default_factory=dict)
+    inputs: Mapping[str, InputEdit] = field(default_factory=dict)
+    rescaled: frozenset[str] = frozenset()
+    """Tensors whose values change. They gain `EQUALISED`, so as not to pass for the original."""

@@ -1,0 +1,90 @@
+"""What smoothing and equalising share: a layer's channels are scaled, and its weights undo it."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from calispan.tasks.core.grid import weight_limit
+from calispan.tasks.core.layers import Tunable, as_matrix, as_stored, by_output
+from calispan.tasks.core.runs import Channels
+
+Vector = NDArray[np.float64]
+_HEADROOM = 1.5
+_MOST_OUTPUTS = 512  # More rows of weights add little to an estimate.
+
+
+@dataclass(frozen=True, eq=False)
+class Rescaling:
+    """The layer now reads (x - shift) / inputs, and gives its result times `outputs`."""
+
+    axes: tuple[int, int]
+    inputs: Vector | None = None
+    shift: Vector | None = None
+    outputs: Vector | None = None
+
+    def __call__(self, weights: NDArray[Any]) -> NDArray[Any]:
+        return as_stored(self.matrix(as_matrix(weights, self.axes)), weights, self.axes)
+
+    def matrix(self, matrix: NDArray[Any]) -> NDArray[Any]:
+        if self.inputs is not None:
+            matrix = matrix * by_output(self.inputs.astype(np.float32), matrix)
+        if self.outputs is not None:
+            matrix = matrix * self.outputs.astype(np.float32)[:, np.newaxis, np.newaxis]
+        return matrix
+
+    def bias(self, layer: Tunable, matrix: NDArray[Any]) -> Vector:
+        """`matrix` is the one from before."""
+        bias = layer.bias
+        if self.shift is not None:
+            bias = bias + np.einsum("oik,i->o", matrix, self.shift)
+        return bias if self.outputs is None else bias * self.outputs
+
+
+def plausible_extremes(figures: Channels) -> tuple[Vector, Vector]:
+    """A channel that was quiet in calibration may wake on other data, and must not be cut off.
+
+    So each is taken to reach somewhat further than the median one, within the tensor's extremes.
+    """
+    low, high, means = figures.minima, figures.maxima, figures.means
+    below, above = (_HEADROOM * np.median(reach) for reach in (means - low, high - means))
+    return np.clip(means - below, low.min(), low), np.clip(means + above, high, high.max())
+
+
+class NoiseEstimate:
+    """The rounding noise in one layer's output, in closed form, as its input's channels are scaled.
+
+    Rounding an input adds its step squared times the squared weights. Rounding a weight adds its
+    step squared times that input's variance; bias correction takes care of the mean.
+    """
+
+    def __init__(self, matrix: NDArray[Any], variances: Vector, bits: int) -> None:
+        groups, self._limit = len(variances) // matrix.shape[1], weight_limit(bits)
+        step = max(1, len(matrix) // _MOST_OUTPUTS) if groups == 1 else 1
+        grouped = matrix[::step].reshape(groups, -1, *matrix.shape[1:])
+        self._largest = np.abs(grouped).max(axis=3)
+        self._squares = np.square(grouped).sum(axis=(1, 3), dtype=float).ravel() * step
+        self._variances, self._taps = variances, matrix.shape[2] * step
+
+    @property
+    def largest_weights(self) -> Vector:
+        """Of each input channel."""
+        return np.asarray(self._largest.max(axis=1).ravel(), float)
+
+    @property
+    def signal(self) -> float:
+        return float(self._squares @ self._variances) or 1.0
+
+    def noise(self, inputs: Vector, step: float) -> float:
+        """With each channel divided by its entry of `inputs`, and then rounded in this step."""
+        factors = inputs.reshape(len(self._largest), 1, -1).astype(np.float32)
+        weight_steps = (self._largest * factors).max(axis=2).astype(float) / self._limit
+        variances = (self._variances / inputs**2).reshape(len(factors), -1).sum(axis=1)
+        from_weights = (weight_steps**2).sum(axis=1) @ variances * self._taps
+        return float(step**2 * (self._squares @ inputs**2) + from_weights) / 12
+
+
+def relative_noise(estimates: Iterable[NoiseEstimate], inputs: Vector, step: float) -> float:
+    return sum(estimate.noise(inputs, step) / estimate.signal for estimate in estimates)

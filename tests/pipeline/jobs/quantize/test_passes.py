@@ -1,0 +1,190 @@
+"""Each pass by itself, in both formats, judged by the runtimes and NumPy."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import calispan
+from calispan.pipeline.jobs.quantize import stages
+from calispan.pipeline.jobs.quantize.recipes import selective, with_ranges
+from calispan.tasks.backends import backend_for
+from calispan.tasks.core.recipe import Decision
+from tests.deployed import infer, sqnr
+from tests.helpers import random_samples
+from tests.networks import ConvNet, with_outliers
+
+UNEVEN = [1, 0.3, 0.03, 0.01]
+
+
+class Steps:
+    """Applies chosen steps to a model, with no search."""
+
+    def __init__(self, model, samples, **options):
+        def stop(tuning, mender, plain, tunes):
+            self._trials = trials = tuning.trials
+            draft = selective(plain, trials.tuner.selected)
+            self.recipe = with_ranges(draft, tuning.candidates[0], trials.graph, ())
+            raise InterruptedError
+
+        self.model, self.samples = model, samples
+        with pytest.MonkeyPatch.context() as patch, pytest.raises(InterruptedError):
+            patch.setattr(stages, "_chosen", stop)
+            calispan.quantize(samples, model, f"unused{model.suffix}", scheduler="sync", **options)
+        self.tuner, self.wanted = self._trials.tuner, infer(model, samples)
+
+    def stepped(self, *steps):
+        recipe = self.recipe
+        for step in steps:
+            recipe = recipe and self.tuner.with_step(recipe, step, {})
+        return recipe
+
+    def _outputs(self, content):
+        (path := Path(f"made{self.model.suffix}")).write_bytes(content)
+        return infer(path, self.samples)
+
+    def float_outputs(self, *steps):
+        return self._outputs(self._trials.tuned_float(self.stepped(*steps)).content)
+
+    def outputs(self, *steps):
+        recipe, backend = self.stepped(*steps), backend_for(self.model.suffix[1:])
+        built = backend.quantize(self._trials.prepared, self.tuner.edits(recipe), recipe)
+        return self._outputs(built.content)
+
+    def sqnr(self, *steps):
+        """Of what varies, since a large mean would hide the error."""
+        mean = self.wanted.mean(axis=0)
+        return sqnr(self.wanted - mean, self.outputs(*steps) - mean)
+
+
+@pytest.fixture
+def convnet(net):
+    return ConvNet(net.suffix)
+
+
+@pytest.fixture
+def images(convnet):
+    return convnet.laid_out(random_samples(64, (1, 6, 6, 4)))
+
+
+def quantized_operators(steps):
+    return {name for name in steps.recipe.operators if steps.recipe.precision(name) == "int8"}
+
+
+def test_selection_takes_only_the_layers_of_a_transformer(net, samples):
+    net.op("Softmax", [net.op("Add", [net.dense("x", "a"), "x"], "sum")], "soft")
+    model = net.save(net.dense("soft", "y"), net.attention("a", "score"))
+    assert quantized_operators(Steps(model, samples)) == {"a", "y"}
+
+
+def test_selection_keeps_integers_from_one_convolution_to_the_next(convnet, images):
+    convnet.op("Relu", [convnet.conv("x", "a")], "relu")
+    convnet.op("Add", [convnet.conv("relu", "b"), "relu"], "sum")
+    steps = Steps(convnet.save(convnet.conv("sum", "y")), images)
+    assert quantized_operators(steps) == {"a", "relu", "b", "sum", "y"}
+    assert steps.recipe.ranges["a"] == steps.recipe.ranges["relu"]
+    assert steps.sqnr() > 25
+
+
+def test_a_range_is_not_cut_at_zero_if_more_than_a_relu_reads_it(convnet, images):
+    convnet.op("Add", [convnet.op("Relu", [convnet.conv("x", "a")], "relu"), "a"], "sum")
+    assert Steps(convnet.save(convnet.conv("sum", "y")), images).recipe.ranges["a"][0] < -1
+
+
+def test_smoothing_keeps_the_function_and_evens_the_channels_out(net, samples):
+    steps = Steps(with_outliers(net), samples)
+    assert sqnr(steps.wanted, steps.float_outputs("smoothing")) > 90
+    edit = steps.tuner.float_edits(steps.stepped("smoothing")).inputs["far"]
+    far = samples * (np.eye(16)[1] * 20 + 1) + np.eye(16)[0] * 50
+    reach = abs(far * edit.scale + edit.offset).max(axis=(0, 1))
+    assert reach.max() < 3 * np.median(reach)
+    assert steps.sqnr("smoothing") > steps.sqnr("bias correction") + 6
+
+
+def test_smoothing_leaves_even_channels_and_a_range_that_the_user_set(net, samples):
+    steps = Steps(with_outliers(net), samples)
+    assert steps.tuner.with_step(steps.recipe, "smoothing", {"far": (-60, 60)}) is None
+    even = np.random.default_rng(0).uniform(-1, 1, samples.shape).astype("f4")
+    model = net.save(net.dense("x", "z"), "score")
+    assert "x/smoothed" not in Steps(model, even).stepped("smoothing").ranges
+
+
+def test_a_quiet_channel_keeps_room_to_wake(net, samples):
+    steps = Steps(with_outliers(net), samples * np.float32(1 - 0.99 * np.eye(16)[5]))
+    steps.samples, steps.wanted = samples, infer(steps.model, samples)
+    assert steps.sqnr("smoothing") > 25
+
+
+@pytest.mark.parametrize("depthwise", [False, True])
+def test_equalising_keeps_the_function_through_a_relu_and_a_sum(convnet, images, depthwise):
+    convnet.op("Relu", [convnet.conv("x", "a", gain=UNEVEN)], "relu")
+    convnet.op("Add", [convnet.conv("x", "b", gain=UNEVEN), "relu"], "sum")
+    gain = np.reciprocal(UNEVEN) if depthwise else 1
+    steps = Steps(convnet.save(convnet.conv("sum", "y", gain=gain, depthwise=depthwise)), images)
+    assert steps.tuner.float_edits(steps.stepped("equalising")).rescaled == {
+        "a",
+        "relu",
+        "b",
+        "sum",
+    }
+    assert sqnr(steps.wanted, steps.float_outputs("equalising")) > 90
+    assert steps.sqnr("equalising") > steps.sqnr() + (10 if depthwise else -1)
+
+
+@pytest.mark.parametrize("between", ["Relu6", "Sigmoid", "output"])
+def test_equalising_does_not_cross_what_a_factor_would_change(convnet, images, between):
+    convnet.conv("x", "a", gain=np.multiply(UNEVEN, 5))
+    convnet.conv(convnet.op("Relu" if between == "output" else between, ["a"], "b"), "y")
+    steps = Steps(convnet.save("y", *(["b"] if between == "output" else [])), images)
+    assert steps.stepped("equalising") is None
+
+
+def test_equalising_does_not_widen_what_barely_rises_above_a_relu(net, samples):
+    net.dense("x", "a", 4, gain=[1, 1, 0.02, 1], bias=[0, 0, 0.02, -2])
+    model = net.save(net.dense(net.op("Relu", ["a"], "relu"), "y", input_gain=[1, 1, 50, 1]))
+    steps = Steps(model, samples, integer_only=True)
+    factors = steps.tuner.float_edits(steps.stepped("equalising")).layers["a"].weights.outputs
+    assert factors[2] > 2 and factors[3] == 1
+
+
+def test_bias_correction_takes_out_the_mean_error(net, samples):
+    """The layer's large inputs cancel, but for the error of its rounded weights."""
+    gain = np.tile([1, -1], 8)
+    net.dense(
+        "x",
+        "y",
+        8,
+        weights=np.repeat(net.random.normal(size=(8, 8)), 2, axis=1) * gain
+        + net.random.normal(0, 0.01, (8, 16)),
+    )
+    steps = Steps(net.save("y"), samples + np.float32(30))
+    before, after = (
+        abs((steps.outputs(*x) - steps.wanted).mean(axis=0)).mean()
+        for x in ((), ["bias correction"])
+    )
+    assert after < before / 4
+
+
+def test_rounding_gains_where_inputs_are_correlated(net):
+    """Each row has one large weight, on an idle input, so the others get few steps."""
+    random = np.random.default_rng(0)
+    samples = (random.normal(size=(200, 1, 2)) @ random.normal(size=(2, 16))).astype("f4")
+    samples[..., 0] = 0
+    weights = random.normal(size=(8, 16)) + np.eye(16)[0] * 60
+    steps = Steps(net.save(net.dense("x", "y", 8, weights=weights)), samples)
+    assert steps.sqnr("rounding") > steps.sqnr("bias correction") + 5
+
+
+def test_rounding_a_convolution_gains_on_smooth_images(convnet):
+    images = random_samples(64, (1, 1, 1, 4)) + np.zeros((64, 1, 6, 6, 4), "f4")
+    steps = Steps(
+        convnet.save(convnet.conv(convnet.conv("x", "a"), "y", depthwise=True)),
+        convnet.laid_out(images),
+    )
+    assert steps.sqnr("rounding") > steps.sqnr() - 0.5 > 30
+
+
+def test_a_layer_that_is_kept_in_float_keeps_its_weights(net, samples):
+    steps = Steps(net.save(net.dense(net.dense("x", "a"), "y")), samples)
+    kept = steps.stepped("rounding").deciding(Decision("float32"), ["a"])
+    assert list(steps.tuner.edits(kept).layers) == ["y"]
