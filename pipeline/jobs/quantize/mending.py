@@ -3,6 +3,7 @@
 import shlex
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from calispan.pipeline.jobs.quantize.recipes import ASKED
@@ -16,6 +17,9 @@ from calispan.tasks.core.goal import Goal
 from calispan.tasks.core.graph import Graph, Kind
 from calispan.tasks.core.recipe import FLOAT, Decision, Recipe
 from calispan.tasks.passes.precisions import NO_SIGNAL
+
+# A search that stops at the very bar has fitted the held-out samples, and misses it on others.
+_MARGIN_DB = 1
 
 
 @dataclass(frozen=True)
@@ -66,7 +70,14 @@ class Mender:
         return found
 
     def _raised(self, trial: Trial) -> Trial:
-        goal, graph, recipe = self.request.goal, self.trials.graph, trial.recipe
+        goal = self.request.goal
+        if goal.min_sqnr is not None:
+            with suppress(CalispanError):
+                return self._raised_to(replace(goal, min_sqnr=goal.min_sqnr + _MARGIN_DB), trial)
+        return self._raised_to(goal, trial)
+
+    def _raised_to(self, goal: Goal, trial: Trial) -> Trial:
+        graph, recipe = self.trials.graph, trial.recipe
         to = "int16" if recipe.integer_only else FLOAT
         log.info(f"Looking for the layers that cost most, since {_problem(trial, goal)}.")
         search = Search(self.trials, self.costs, goal, trial, to, self.progress)
