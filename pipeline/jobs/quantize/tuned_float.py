@@ -27,9 +27,8 @@ def tuned_float_files(
     """It is recorded afresh, since the passes add tensors for which the recipe needs no range."""
     tuned = trials.tuned_float(recipe)
     backend = backend_for(tuned.model.format)
-    tuned = derived(
-        tuned.model, backend.prepare(tuned, recipe.dtype)
-    )  # Written out afresh, in one piece.
+    # An edited ONNX model is in pieces, which other toolchains may not join.
+    tuned = derived(tuned.model, backend.prepare(tuned, recipe.dtype))
     job = plan(calibration, tuned.model, workers=trials.where.workers).job
     ranges = estimate(execute(replace(job, models=[tuned]), trials.where, progress), MinMax())
     minima, maxima = ranges.minima.copy(), ranges.maxima.copy()

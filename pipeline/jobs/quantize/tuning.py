@@ -8,6 +8,7 @@ from calispan.pipeline.jobs.quantize.recipes import with_ranges
 from calispan.pipeline.jobs.quantize.request import Request
 from calispan.pipeline.jobs.quantize.trials import Trial, Trials, merit
 from calispan.tasks.core.errors import log
+from calispan.tasks.core.goal import Goal
 from calispan.tasks.core.ranges import Ranges
 from calispan.tasks.core.recipe import (
     BIAS_CORRECTION,
@@ -21,7 +22,7 @@ from calispan.tasks.core.recipe import (
 from calispan.tasks.core.text_table import Row
 
 # Float arithmetic in another order differs by far less than this, and int8 by far more.
-_SAME_FUNCTION_DB = 60
+_SAME_FUNCTION = Goal(unruined=True, min_sqnr=60)
 
 
 @dataclass
@@ -85,16 +86,7 @@ class Tuning:
         if step not in (SMOOTHING, EQUALISING):
             return True
         scores = self.trials.float_scores(recipe)
-        floats = (
-            [row["sqnr_db"] for row in scores.outputs if row["sqnr_db"] is not None]
-            if scores
-            else []
-        )
-        if (
-            scores
-            and not scores.ruined
-            and min(floats, default=_SAME_FUNCTION_DB) >= _SAME_FUNCTION_DB
-        ):
+        if scores and not _SAME_FUNCTION.shortfalls(scores):
             return True
         log.info(f"The step '{step}' is left out, since it changes what the float model gives.")
         return False
