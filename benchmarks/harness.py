@@ -44,7 +44,7 @@ def interleave(jobs, rounds):
 
 
 def _run(command, folder, timings):
-    peaks, finished = {}, threading.Event()
+    peaks, finished = [0], threading.Event()
     with (folder / "log").open("w") as log:
         start = time.perf_counter()
         process = subprocess.Popen(command, cwd=folder, stdout=log, stderr=log)
@@ -56,13 +56,16 @@ def _run(command, folder, timings):
     watcher.join()
     if status:
         raise RuntimeError(f"{command} failed:\n{(folder / 'log').read_text()[-2000:]}")
-    timings.peak_mb = max(timings.peak_mb, sum(peaks.values()) / 1024)
+    timings.peak_mb = max(timings.peak_mb, max(peaks) / 1024)
 
 
 def _watch(pid, peaks, finished):
-    """Each process's high-water mark. getrusage would count this process's size in theirs."""
+    """Sum the high-water marks of the processes that live at one time.
+
+    getrusage would count this process's size in theirs.
+    """
     while not finished.wait(0.1):
         with suppress(psutil.Error, OSError, TypeError):
-            for each in (pid, *(child.pid for child in psutil.Process(pid).children(True))):
-                status = Path(f"/proc/{each}/status").read_text()
-                peaks[each] = int(re.search(r"VmHWM:\s*(\d+)", status)[1])
+            living = (pid, *(child.pid for child in psutil.Process(pid).children(True)))
+            statuses = (Path(f"/proc/{each}/status").read_text() for each in living)
+            peaks.append(sum(int(re.search(r"VmHWM:\s*(\d+)", x)[1]) for x in statuses))

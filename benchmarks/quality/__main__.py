@@ -68,6 +68,7 @@ def measure(name, model, given, unseen, tools, folder):
         log = (folder / "calispan" / "log").read_text()
         report, _ = json.JSONDecoder().raw_decode(log, log.index("{\n"))
         rows["calispan"]["int8 weights"] = report["integer_weights"]
+        rows["calispan"]["int8 work"] = report["integer_multiply_adds"]
     scored = list(zip(*unseen, strict=True))
     found = deployed.judged(model, files.values(), scored, causal=name == "distilgpt2")
     return {tool: own | rows[tool] for tool, own in zip(rows, found, strict=True)}

@@ -40,12 +40,19 @@ def _surprise(logits, tokens):
     return float(np.mean(np.log(np.exp(logits).sum(axis=1)) - chosen))
 
 
+def _unpadded(outputs, inputs):
+    """Nobody reads what a text model gives for padding. Its second input is the attention mask."""
+    if len(inputs) == 1:
+        return outputs
+    return [x[:, inputs[1][0] > 0] if x.shape[:2] == inputs[1].shape else x for x in outputs]
+
+
 def judged(model, candidates, samples, causal):
     """For each candidate, its worst output's SQNR, and its speed as a multiple of the float's."""
     runs = [opened(path) for path in (model, *candidates)]
     signal, noise, surprise = 0, 0, np.zeros(len(runs))
     for inputs in samples:
-        found = [run(inputs) for run in runs]
+        found = [_unpadded(run(inputs), inputs) for run in runs]
         signal += np.array([np.square(x).sum(dtype=float) for x in found[0]])
         noise += np.array(
             [

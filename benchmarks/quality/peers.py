@@ -19,14 +19,22 @@ def _onnx(samples, model):
     return proto, _feeds(samples, [value.name for value in proto.graph.input]), convolutional
 
 
-def nncf(samples, model, output):
+def nncf(samples, model, output, seven_bits=False):
     os.environ["NNCF_CI"] = "1"  # Turns its telemetry off.
     import nncf
     import onnx
 
     proto, feeds, convolutional = _onnx(samples, model)
     preset = {} if convolutional else {"model_type": nncf.ModelType.TRANSFORMER}
+    if seven_bits:
+        everywhere = nncf.OverflowFix.ENABLE
+        preset["advanced_parameters"] = nncf.AdvancedQuantizationParameters(overflow_fix=everywhere)
     onnx.save(nncf.quantize(proto, nncf.Dataset(feeds), subset_size=len(feeds), **preset), output)
+
+
+def nncf_7_bits(samples, model, output):
+    """With its overflow fix on every layer, as it advises for processors without VNNI."""
+    nncf(samples, model, output, seven_bits=True)
 
 
 def ort_static(samples, model, output):
@@ -78,7 +86,7 @@ def ai_edge(samples, model, output):
     Path(output).write_bytes(tool.quantize(found).quantized_model)
 
 
-TOOLS = {".onnx": (nncf, ort_static, ort_dynamic), ".tflite": (ai_edge,)}
+TOOLS = {".onnx": (nncf, nncf_7_bits, ort_static, ort_dynamic), ".tflite": (ai_edge,)}
 
 if __name__ == "__main__":
     name, data, model, output = sys.argv[1:]

@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from calispan.tasks.backends import open_session
@@ -39,3 +40,13 @@ def sample_tensors(
     with running(loaded.model, dataset, dataset.samples[0]):
         session.run(sample.tensors)
     return {name: session.tensor(column).copy() for name, column in columns.items()}
+
+
+def sample_outputs(loaded: Loaded, dataset: Dataset) -> list[list[NDArray[Any]]]:
+    """Each sample's outputs. Give only a few samples, since all are held at once."""
+    session, found = open_session(loaded, Probes()), []
+    for index, sample in zip(dataset.samples, dataset.load(), strict=True):
+        with running(loaded.model, dataset, index):
+            session.run(sample.tensors)
+        found.append([x for x in session.outputs() if isinstance(x, np.ndarray)])
+    return found

@@ -14,6 +14,8 @@ class Goal:
     unruined: bool = False
     min_sqnr: float | None = None
     max_drop: float | None = None
+    ruined_db: float = RUINED_DB
+    """Below this, a part counts as ruined."""
 
     def __post_init__(self) -> None:
         if self.min_sqnr is not None and not abs(self.min_sqnr) <= 300:
@@ -27,13 +29,14 @@ class Goal:
         return self.min_sqnr is not None or self.max_drop is not None
 
     def allowed_noise(self, part: PartScore) -> float:
-        bars = [RUINED_DB] if self.unruined else []
+        bars = [self.ruined_db] if self.unruined else []
         asked = [self.min_sqnr] if self.min_sqnr is not None and part.part == "whole" else []
         return float(10 ** (-max([*bars, *asked], default=-math.inf) / 10))
 
     def shortfalls(self, scores: Scores) -> list[str]:
         """In words, worst first. Empty if the goal is met."""
-        ruined = scores.ruined if self.unruined else []
+        low = (part for part in scores.parts if part.fault or part.sqnr_db < self.ruined_db)
+        ruined = sorted(low, key=lambda part: -part.noise) if self.unruined else []
         found = list(map(str, ruined))
         if self.min_sqnr is not None:
             floats = {row["output"] for row in scores.outputs if row["sqnr_db"] is not None}

@@ -78,12 +78,14 @@ def _best(graph: Graph, layers: list[Tunable], figures: Channels, bits: int) -> 
     factors, shift = min(_choices(low, high, weights, shifts), key=noise)
     if not noise((factors, shift)) < _WORTH_IT * noise(plain):
         return None
+    bottom, top = np.array(ends(factors, shift), np.float32).tolist()
+    if shift.any():
+        shift = _with_means_on_grid(shift, figures.means, factors * (top - bottom) / 255)
     axis, rank = layers[0].patches.axis, len(layers[0].patches.kernel) + 2
     shape = (-1, *[1] * (-1 - axis if axis < 0 else rank - 1 - axis))
     scale, offset = (
         np.asarray(x, np.float32).reshape(shape) for x in (1 / factors, -shift / factors)
     )
-    bottom, top = np.array(ends(factors, shift), np.float32).tolist()
     moved = shift if shift.any() else None
     return Smoothing(
         InputEdit(tuple(layer.name for layer in layers), scale, None if moved is None else offset),
@@ -103,3 +105,10 @@ def _choices(
         for exponent in _EXPONENTS:
             for factors in (reach**exponent, reach**exponent / weights ** (1 - exponent)):
                 yield factors / np.median(factors), shift
+
+
+def _with_means_on_grid(shift: Vector, means: Vector, steps: Vector) -> Vector:
+    """A channel with rare spikes rests within one step of its mean. Off the grid, that value would
+    be rounded the same way every time, which adds up instead of averaging out.
+    """
+    return np.asarray(means + np.rint((shift - means) / steps) * steps)

@@ -19,7 +19,7 @@ from calispan.tasks.core.recipe import FLOAT, Decision, Recipe
 from calispan.tasks.passes.precisions import NO_SIGNAL
 
 # A search that stops at the very bar has fitted the held-out samples, and misses it on others.
-_MARGIN_DB = 1
+_MARGIN_DB, _REPAIR_MARGIN_DB = 1, 4
 
 
 @dataclass(frozen=True)
@@ -38,9 +38,17 @@ class Mender:
         return trial
 
     def _repaired(self, trial: Trial) -> Trial:
-        goal, graph = Goal(unruined=True), self.trials.graph
-        problem = _problem(trial, goal)
-        log.info(f"Looking for the operators at fault, since {problem}.")
+        goal = Goal(unruined=True)
+        log.info(f"Looking for the operators at fault, since {_problem(trial, goal)}.")
+        found = self._repaired_to(goal, trial)
+        safer = replace(goal, ruined_db=goal.ruined_db + _REPAIR_MARGIN_DB)
+        if found is not trial and _barely_saved(trial, found, safer):
+            with suppress(CalispanError):
+                return self._repaired_to(safer, found)
+        return found
+
+    def _repaired_to(self, goal: Goal, trial: Trial) -> Trial:
+        graph, problem = self.trials.graph, _problem(trial, goal)
         search = Search(self.trials, self.costs, goal, trial, FLOAT, self.progress)
         chosen, found = search.fewest(units_of(graph, trial.recipe, FLOAT, not self.request.io))
         if not search.meets(found):
@@ -159,6 +167,13 @@ class Mender:
     def refusal(self, reason: str) -> CalispanError:
         label = self.request.model.label
         return CalispanError(f"{label}: no working model came out, so none was written: {reason}")
+
+
+def _barely_saved(before: Trial, after: Trial, safer: Goal) -> bool:
+    """Whether a part that was ruined is now only just above the bar."""
+    ruined = {part[:2] for part in before.scores.ruined} if before.scores else set()
+    parts = after.scores.parts if after.scores else ()
+    return any(part[:2] in ruined and part.sqnr_db < safer.ruined_db for part in parts)
 
 
 def _problem(trial: Trial, goal: Goal) -> str:

@@ -101,7 +101,8 @@ def make_model(
             for x, ends in request.corrections.items()
             if x in (*graph.inputs, *graph.makers)
         }
-        tuning = Tuning(request, trials, make_candidates(runs, graph, methods, known), progress)
+        candidates = make_candidates(runs, graph, methods, known)
+        tuning = Tuning(request, trials, candidates, progress, thorough=_is_small(prepared))
         best = _chosen(tuning, mender, drafted(request, graph, runs, hold_out), tunes)
     best = mender.accepted(best)
     assert best.built
@@ -115,6 +116,10 @@ def make_model(
     return Made(result, best.built.content, recipe_json.encode(best.recipe, graph), files)
 
 
+def _is_small(model: Loaded) -> bool:
+    return len(model.content) <= _SMALL_MODEL_BYTES
+
+
 def _methods(
     request: Request, prepared: Loaded, graph: Graph, costs: Costs, auto: bool
 ) -> list[Method]:
@@ -122,7 +127,7 @@ def _methods(
     if not auto:
         return [request.method or MinMax()]
     names = list(METHODS)
-    if len(prepared.content) > _SMALL_MODEL_BYTES:
+    if not _is_small(prepared):
         convolutions = [op.name for op in graph.operators if op.kind is Kind.CONVOLUTION]
         clips = (
             request.integer_only

@@ -13,6 +13,8 @@ from calispan.pipeline.jobs.scoring import scoring_job
 from calispan.tasks.backends import backend_for, derived
 from calispan.tasks.backends.protocol import Built
 from calispan.tasks.chunk.build import build_chunk, built_models
+from calispan.tasks.chunk.differences import difference
+from calispan.tasks.chunk.running import sample_outputs
 from calispan.tasks.chunk.score import Judge
 from calispan.tasks.core.errors import CalispanError
 from calispan.tasks.core.goal import Goal
@@ -25,7 +27,8 @@ from calispan.tasks.datasets.dataset import Dataset
 
 # A round holds all of its models, and a session of each, at once.
 _ROUND_BYTES, _MOST_IN_A_ROUND = 256 * 2**20, 64
-_SAMPLES_TO_CHECK = 4
+# Float arithmetic in another order differs by far less than this noise, and int8 by far more.
+_SAMPLES_TO_CHECK, _SAME_FUNCTION_NOISE = 4, 1e-6
 _PROCESSES_FROM_OPERATORS = 1500  # In all of a round's models. Fewer do not repay the start-up.
 
 
@@ -37,12 +40,14 @@ class Trial(NamedTuple):
     """Why there are no scores."""
 
 
-def merit(trial: Trial, goal: Goal) -> tuple[float, ...]:
+def merit(trial: Trial, goal: Goal, handicap_db: float = 0) -> tuple[float, ...]:
     """Higher is better."""
     scores = trial.scores
     if not scores:
         return (-1,)
-    return not goal.shortfalls(scores), not scores.ruined, not scores.poor_parts, *scores.merit
+    decibels, agreement = scores.merit
+    sound = not goal.shortfalls(scores), not scores.ruined, not scores.poor_parts
+    return *sound, decibels - handicap_db, agreement
 
 
 @dataclass(frozen=True)
@@ -70,13 +75,20 @@ class Trials:
         release_memory(self.prepared)
         return derived(model, content)
 
-    def float_scores(self, recipe: Recipe) -> Scores | None:
-        """Of that model, on a few samples."""
-        few, judge = self.on_fewer(_SAMPLES_TO_CHECK).dataset, Judge(self.judge.parts)
-        job = scoring_job(few, self.prepared, [self.tuned_float(recipe)], judge, self.where)
-        release_memory(self.prepared)
-        (scores,) = execute(job, self.where)
-        return scores if isinstance(scores, Scores) else None
+    def keeps_function(self, recipe: Recipe) -> bool:
+        """Whether that model gives what the original does. To spare memory, they run in turn."""
+        few = self.on_fewer(_SAMPLES_TO_CHECK).dataset
+        wanted = sample_outputs(self.prepared, few)
+        try:
+            found = sample_outputs(self.tuned_float(recipe), few)
+        except CalispanError:
+            return False
+        errors = [list(map(difference, *pair)) for pair in zip(wanted, found, strict=True)]
+        return not any(
+            any(x.misshapen for x in output)
+            or sum(x.noise for x in output) > _SAME_FUNCTION_NOISE * sum(x.signal for x in output)
+            for output in zip(*errors, strict=True)
+        )
 
     def one(self, recipe: Recipe) -> Trial:
         return next(self.run([recipe]))

@@ -8,7 +8,6 @@ from calispan.pipeline.jobs.quantize.recipes import with_ranges
 from calispan.pipeline.jobs.quantize.request import Request
 from calispan.pipeline.jobs.quantize.trials import Trial, Trials, merit
 from calispan.tasks.core.errors import log
-from calispan.tasks.core.goal import Goal
 from calispan.tasks.core.ranges import Ranges
 from calispan.tasks.core.recipe import (
     BIAS_CORRECTION,
@@ -20,9 +19,11 @@ from calispan.tasks.core.recipe import (
     Recipe,
 )
 from calispan.tasks.core.text_table import Row
+from calispan.tasks.methods import LeastError, MinMax
 
-# Float arithmetic in another order differs by far less than this, and int8 by far more.
-_SAME_FUNCTION = Goal(unruined=True, min_sqnr=60)
+# Steps cure much of what clipping does, and clipping costs more on unseen data than held-out
+# samples show. So harsher methods are tuned only where they lead by this much, as with bad samples.
+_GENTLE_METHODS, _LEAD_DB = (MinMax.name, LeastError.name), 2
 
 
 @dataclass
@@ -31,6 +32,8 @@ class Tuning:
     trials: Trials
     candidates: Sequence[Ranges]
     progress: bool
+    thorough: bool = False
+    """Whether models are quick enough to build that choices are looked at again."""
     scored: dict[str, Trial] = field(default_factory=dict)
     """Every whole model that was tried, by its label, without its bytes."""
     steps: dict[str, Row] = field(default_factory=dict)
@@ -40,24 +43,49 @@ class Tuning:
         """`plain` is one more model to try, with no step at all."""
         graph, pinned = self.trials.graph, self.request.corrections
         recipes = [with_ranges(draft, ranges, graph, pinned) for ranges in self.candidates]
-        best = baseline = None
-        for trial in self._noted(
-            self.trials.run([*([plain] if plain else []), *recipes], self.progress)
-        ):
+        best = start = baseline = None
+        for trial in self._tried([*([plain] if plain else []), *recipes]):
             if trial.recipe is plain:
                 baseline = trial
-            elif not best or self._better(trial, best):
-                best = trial
-        assert best
+                continue
+            best = trial if not best or self._better(trial, best) else best
+            start = trial if not start or self._promise(trial) > self._promise(start) else start
+        assert best and start
         if SELECTION in draft.steps:
             first = self.scored[recipes[0].label]
             gain = (
                 self._note_step(SELECTION, baseline, first) if baseline else draft.steps[SELECTION]
             )
-            best = best._replace(recipe=replace(best.recipe, steps={SELECTION: gain}))
-            if best.scores:  # Rounding takes long, so it waits until the others are settled.
-                best = self._stepped(self._stepped(best, STEPS[1:-1]), [ROUNDING])
+            best, start = (
+                x._replace(recipe=replace(x.recipe, steps={SELECTION: gain})) for x in (best, start)
+            )
+            if start.scores and self._better(tuned := self._tuned(start), best):
+                best = tuned
         return baseline if baseline and self._better(baseline, best) else best
+
+    def _promise(self, trial: Trial) -> tuple[float, ...]:
+        return merit(trial, self.request.goal, 0 if _is_gentle(trial.recipe.method) else _LEAD_DB)
+
+    def _tuned(self, start: Trial) -> Trial:
+        """Rounding takes long, so it waits until the other steps are settled."""
+        best = self._stepped(self._stepped(start, STEPS[1:-1]), [ROUNDING])
+        if not self.thorough or best is start:
+            return best
+        # Equalising makes weights uneven, so it may pay only once they are rounded with care.
+        if ROUNDING in best.recipe.steps and EQUALISING not in best.recipe.steps:
+            best = self._stepped(best, [EQUALISING])
+        others = (
+            with_ranges(best.recipe, ranges, self.trials.graph, self.request.corrections)
+            for ranges in self.candidates
+            if _is_gentle(ranges.method) and ranges.method != best.recipe.method
+        )
+        for trial in self._tried(list(others)):
+            equalised = EQUALISING in trial.recipe.steps  # Its factors follow from the ranges.
+            if self._better(trial, best) and (
+                not equalised or self._keeps_function(EQUALISING, trial.recipe)
+            ):
+                best = trial
+        return best
 
     def _stepped(self, best: Trial, steps: Sequence[str]) -> Trial:
         """Each step is built on those before it, as if they were kept, to share a round."""
@@ -65,7 +93,7 @@ class Tuning:
         for step in steps:
             if stepped := self.trials.tuner.with_step(recipe, step, self.request.corrections):
                 planned[step] = recipe = stepped
-        trials = self._noted(self.trials.run(list(planned.values()), self.progress))
+        trials = self._tried(list(planned.values()))
         for step, trial in zip(planned, trials, strict=True):
             self._note_step(step, best, trial)
             if not self._better(trial, best) or not self._keeps_function(step, trial.recipe):
@@ -83,16 +111,13 @@ class Tuning:
         return best
 
     def _keeps_function(self, step: str, recipe: Recipe) -> bool:
-        if step not in (SMOOTHING, EQUALISING):
-            return True
-        scores = self.trials.float_scores(recipe)
-        if scores and not _SAME_FUNCTION.shortfalls(scores):
+        if step not in (SMOOTHING, EQUALISING) or self.trials.keeps_function(recipe):
             return True
         log.info(f"The step '{step}' is left out, since it changes what the float model gives.")
         return False
 
-    def _noted(self, trials: Iterator[Trial]) -> Iterator[Trial]:
-        for trial in trials:
+    def _tried(self, recipes: Sequence[Recipe]) -> Iterator[Trial]:
+        for trial in self.trials.run(recipes, self.progress):
             self.scored[trial.recipe.label] = trial._replace(built=None)
             yield trial
 
@@ -109,3 +134,7 @@ class Tuning:
             gain = round(change, 2)
         self.steps[step] = {"step": step, "gain_db": gain}
         return gain
+
+
+def _is_gentle(method: str) -> bool:
+    return method.partition(",")[0] in _GENTLE_METHODS

@@ -17,6 +17,7 @@ from calispan.tasks.backends.litert.attachments import with_attachments_of
 from calispan.tasks.backends.litert.editing import edited, mark_rescaled
 from calispan.tasks.backends.litert.editor import GraphEditor
 from calispan.tasks.backends.litert.ends import set_ends
+from calispan.tasks.backends.litert.finer_forms import global_pools_to_means
 from calispan.tasks.backends.litert.flatbuffer import grid_of, text
 from calispan.tasks.backends.litert.graph import graph_of
 from calispan.tasks.backends.litert.greeting import without_greeting
@@ -26,7 +27,7 @@ from calispan.tasks.core.edits import Edits
 from calispan.tasks.core.graph import Graph, Operator
 from calispan.tasks.core.grid import fitting_bias, round_weights, storable, weight_scales
 from calispan.tasks.core.model import Loaded
-from calispan.tasks.core.recipe import Recipe
+from calispan.tasks.core.recipe import SELECTION, Recipe
 
 _LONGEST_SCOPE = 1000  # It cuts longer ones off.
 _quantizing = threading.Lock()
@@ -34,8 +35,9 @@ _quantizing = threading.Lock()
 
 def quantize(prepared: Loaded, edits: Edits, recipe: Recipe) -> Built:
     tuned = edited(prepared, edits)
+    finer = SELECTION in recipe.steps and global_pools_to_means(tuned)
     graph, given = graph_of(tuned.tree), prepared.content
-    if edits.layers:
+    if edits.layers or finer:
         given = finished(tuned, prepared)
     values = {
         name: {

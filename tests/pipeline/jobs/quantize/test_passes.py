@@ -1,9 +1,11 @@
 """Each pass by itself, in both formats, judged by the runtimes and NumPy."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
+from ai_edge_litert import schema_py_generated as schema
 
 import calispan
 from calispan.pipeline.jobs.quantize import stages
@@ -12,6 +14,7 @@ from calispan.tasks.backends import backend_for
 from calispan.tasks.core.recipe import Decision
 from tests.deployed import infer, sqnr
 from tests.helpers import random_samples
+from tests.model_builder import ModelBuilder
 from tests.networks import ConvNet, with_outliers
 
 UNEVEN = [1, 0.3, 0.03, 0.01]
@@ -107,6 +110,39 @@ def test_smoothing_leaves_even_channels_and_a_range_that_the_user_set(net, sampl
     even = np.random.default_rng(0).uniform(-1, 1, samples.shape).astype("f4")
     model = net.save(net.dense("x", "z"), "score")
     assert "x/smoothed" not in Steps(model, even).stepped("smoothing").ranges
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_shift_leaves_a_channel_with_rare_spikes_on_the_grid(net, samples, seed):
+    """At rest it is zero. Half a step off, it would add the same error to every output."""
+    samples[:, 0, 3] = 0
+    samples[:, 0, 4] += 300
+    samples[1::100, 0, 3] = 50 + 7 * seed
+    net.dense(net.op("Mul", ["x", np.ones(16)], "given"), "y", input_gain=np.eye(16)[3] * 5 + 1)
+    steps = Steps(net.save("y", net.attention("x", "score")), samples)
+    recipe = steps.stepped("smoothing")
+    edit, (low, high) = (
+        steps.tuner.float_edits(recipe).inputs["given"],
+        recipe.ranges["given/smoothed"],
+    )
+    mean = steps.tuner.runs.channels("given").means[3]
+    place = (mean * edit.scale[3] + edit.offset[3]) / ((high - low) / 255)
+    assert abs(place) > 10 and place == pytest.approx(round(place), abs=0.01)
+
+
+@pytest.mark.parametrize("size", [16, 8])
+def test_a_pool_over_the_whole_image_gets_a_scale_of_its_own(size):
+    """Its averages are a sixteenth as wide as its input, whose scale LiteRT's pool would keep."""
+    builder, samples = ModelBuilder(), random_samples(64, (1, 16, 16, 4))
+    options = schema.Pool2DOptionsT(schema.Padding.VALID, size, size, size, size)
+    shape = (1, 16 // size, 16 // size, 4)
+    pooled = builder.op("AVERAGE_POOL_2D", [builder.input((1, 16, 16, 4))], shape, options)
+    made = builder.conv(pooled, np.eye(4).reshape(4, 1, 1, 4), np.zeros(4))
+    steps = Steps(builder.save(Path("m.tflite"), [made]), samples)
+    plain = replace(steps.recipe, steps={})
+    gain = steps.sqnr()
+    steps.recipe = plain
+    assert gain > steps.sqnr() + 10 if size == 16 else gain == steps.sqnr()
 
 
 def test_a_quiet_channel_keeps_room_to_wake(net, samples):
