@@ -43,7 +43,7 @@ def constants(path):
         return list(map(onnx.numpy_helper.to_array, onnx.load(path).graph.initializer))
     tree = schema.ModelT.InitFromPackedBuf(Path(path).read_bytes())
     types = {code: name.lower() for name, code in vars(schema.TensorType).items()}
-    stored = ((t, tree.buffers[t.buffer].data) for t in tree.subgraphs[0].tensors)
+    stored = ((t, tree.buffers[t.buffer].data) for g in tree.subgraphs for t in g.tensors)
     return [np.frombuffer(x, types[t.type]).reshape(t.shape) for t, x in stored if x is not None]
 
 

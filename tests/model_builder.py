@@ -1,8 +1,11 @@
 """Write small .tflite and .circle models, straight from the schema and without calispan."""
 
+from contextlib import contextmanager
+
 import flatbuffers
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
+from circle_schema.v0_10 import circle
 
 
 class ModelBuilder:
@@ -16,6 +19,14 @@ class ModelBuilder:
         self.graph = schema.SubGraphT(tensors=[], inputs=[], outputs=[], operators=[])
         self.model.subgraphs.append(self.graph)
         return self.graph
+
+    @contextmanager
+    def inside(self):
+        """Add a subgraph, and then go on with the present one. Gives the new one's number."""
+        outer = self.graph
+        self.subgraph()
+        yield len(self.model.subgraphs) - 1
+        self.graph = outer
 
     def tensor(self, shape, dtype="float32", name=None):
         """None in the shape marks a dynamic axis."""
@@ -58,9 +69,18 @@ class ModelBuilder:
         position = [known.builtinCode for known in codes].index(number)
         operator = schema.OperatorT(position, list(inputs), list(outputs))
         if options is not None:
-            operator.builtinOptions = options
             kind = type(options).__name__.removesuffix("T")
-            operator.builtinOptionsType = getattr(schema.BuiltinOptions, kind, 0)
+            if hasattr(schema.BuiltinOptions2, kind):
+                operator.builtinOptions2 = options
+                operator.builtinOptions2Type = getattr(schema.BuiltinOptions2, kind)
+            else:
+                tags = (
+                    schema.BuiltinOptions if number >= 0 else circle.BuiltinOptions.BuiltinOptions
+                )
+                operator.builtinOptions, operator.builtinOptionsType = (
+                    options,
+                    getattr(tags, kind, 0),
+                )
         self.graph.operators.append(operator)
         return operator
 
@@ -96,21 +116,26 @@ class ModelBuilder:
     def softmax(self, x, name=None):
         return self.op("SOFTMAX", [x], options=schema.SoftmaxOptionsT(beta=1.0), name=name)
 
-    def build(self, outputs, circle=False):
+    def build(self, outputs, circle=False, signatures=("serving_default",)):
+        """The first subgraphs get these signatures."""
         main = self.model.subgraphs[0]
         main.outputs = list(outputs)
         if circle:
             self.model.version = 0
         else:
-            inputs, outputs = (
-                [schema.TensorMapT(main.tensors[i].name, i) for i in dict.fromkeys(indices)]
-                for indices in (main.inputs, main.outputs)
-            )
-            self.model.signatureDefs = [schema.SignatureDefT(inputs, outputs, "serving_default")]
+            self.model.signatureDefs = []
+            for number, (name, graph) in enumerate(
+                zip(signatures, self.model.subgraphs, strict=False)
+            ):
+                inputs, outputs = (
+                    [schema.TensorMapT(graph.tensors[i].name, i) for i in dict.fromkeys(indices)]
+                    for indices in (graph.inputs, graph.outputs)
+                )
+                self.model.signatureDefs.append(schema.SignatureDefT(inputs, outputs, name, number))
         builder = flatbuffers.Builder()
         builder.Finish(self.model.Pack(builder), b"CIR0" if circle else b"TFL3")
         return bytes(builder.Output())
 
-    def save(self, path, outputs):
-        path.write_bytes(self.build(outputs, circle=path.suffix == ".circle"))
+    def save(self, path, outputs, **options):
+        path.write_bytes(self.build(outputs, circle=path.suffix == ".circle", **options))
         return path

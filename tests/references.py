@@ -23,7 +23,7 @@ pickle.dump(outputs, open(sys.argv[2], "wb"))
 """
 
 
-def run_onert(model, samples):
+def run_onert(model, samples, dump=True):
     """onert's outputs for each sample, and the bytes of its minmax.bin."""
     if not importlib.util.find_spec("onert"):
         missing("onert has wheels only for Linux and Python up to 3.12")
@@ -32,11 +32,11 @@ def run_onert(model, samples):
         subprocess.run(
             [sys.executable, "-c", _ONERT, str(model), f"{folder}/outputs"],
             input=pickle.dumps(inputs),
-            env={**os.environ, "MINMAX_DUMP": "1", "WORKSPACE_DIR": folder},
+            env={**os.environ, "MINMAX_DUMP": str(int(dump)), "WORKSPACE_DIR": folder},
             check=True,
         )
         outputs = pickle.loads(Path(folder, "outputs").read_bytes())
-        return outputs, Path(folder, "minmax.bin").read_bytes()
+        return outputs, Path(folder, "minmax.bin").read_bytes() if dump else b""
 
 
 def reference_tensors(model, sample):
@@ -59,6 +59,10 @@ def one_minmax(values):
     return (min(kept), max(kept)) if kept else None
 
 
+def _key(subgraph, entry):
+    return f"model_0/subg_{subgraph}/{entry}" if subgraph else entry
+
+
 def parse_ommd(content):
     magic, version, count = struct.unpack_from("<III", content)
     assert (magic, version) == (0x4F4D4D44, 1)
@@ -69,8 +73,8 @@ def parse_ommd(content):
         runs.append({})
         for kind in ["op"] * operators + ["input"] * inputs:
             model, subgraph, index, low, high = struct.unpack_from("<IIIff", content, position)
-            assert (model, subgraph) == (0, 0)
-            runs[-1][f"{kind}_{index}"] = (low, high)
+            assert model == 0
+            runs[-1][_key(subgraph, f"{kind}_{index}")] = (low, high)
             position += 20
     assert position == len(content)
     return runs
@@ -80,9 +84,11 @@ def parse_minmax_hdf5(path):
     runs = []
     with h5py.File(path) as file:
         for run in range(len(file["value"])):
-            group = file[f"value/run_{run}/model_0/subg_0"]
-            assert all(d.dtype == ">f4" and d.shape == (2,) and not d.attrs for d in group.values())
-            runs.append({name: tuple(dataset[()].tolist()) for name, dataset in group.items()})
+            runs.append({})
+            for subgraph, group in file[f"value/run_{run}/model_0"].items():
+                for name, dataset in group.items():
+                    assert dataset.dtype == ">f4" and dataset.shape == (2,) and not dataset.attrs
+                    runs[-1][_key(int(subgraph[5:]), name)] = tuple(dataset[()].tolist())
     return runs
 
 

@@ -13,7 +13,7 @@ def opened(path):
     """A function from one sample's inputs to the model's outputs, as floats, on one thread."""
     if path.suffix == ".onnx":
         options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads, options.log_severity_level = 1, 3
+        options.intra_op_num_threads, options.log_severity_level = 1, 4
         session = onnxruntime.InferenceSession(path, options)
         names = [value.name for value in session.get_inputs()]
         return lambda inputs: session.run(None, dict(zip(names, inputs, strict=True)))

@@ -12,6 +12,7 @@ import calispan
 from calispan.pipeline.cli import options
 from calispan.pipeline.cli.console import print_json, print_line, print_table
 from calispan.tasks.core.errors import CalispanError, listing, plural
+from calispan.tasks.core.recipe import DTYPES
 from calispan.tasks.methods import METHODS
 
 
@@ -28,7 +29,16 @@ def _goal_options(effect: str) -> options.Decorator:
 
 
 @click.command()
-@options.reads_data(model_required=True)
+@click.argument("data", required=False)
+@options.model_option(required=True)
+@options.signature_option
+@click.option(
+    "--signature-data",
+    metavar="NAME=DATA",
+    multiple=True,
+    help="The data for one of the model's signatures. Repeatable.",
+)
+@options.data_options
 @options.output_option("The quantized model, in the float model's format.")
 @click.option(
     "--method",
@@ -38,9 +48,9 @@ def _goal_options(effect: str) -> options.Decorator:
 )
 @click.option(
     "--dtype",
-    type=options.choice("int8", "int16"),
+    type=options.choice(*DTYPES),
     default="int8",
-    help="The activations' type. Weights are int8.  [default: int8]",
+    help="The activations' type. uint8 is ONE's own scheme, for .circle.  [default: int8]",
 )
 @click.option(
     "--weight-bits",
@@ -60,7 +70,7 @@ def _goal_options(effect: str) -> options.Decorator:
 @click.option(
     "--io",
     type=options.choice("int8", "uint8", "float32"),
-    help="The type of a .tflite's inputs and outputs.  [default: that of --dtype]",
+    help="The type of a .tflite's or .circle's inputs and outputs.  [default: that of --dtype]",
 )
 @click.option(
     "--no-repair", "repair", flag_value=False, default=True, help="Write a ruined model as it is."
@@ -76,10 +86,22 @@ def _goal_options(effect: str) -> options.Decorator:
 @options.overwrite_option
 @options.json_option
 def quantize(
-    dataset: calispan.Dataset, model: calispan.Model, output: str, as_json: bool, **others: Any
+    data: str | None,
+    model: str,
+    signature: str | None,
+    signature_data: Sequence[str],
+    output: str,
+    as_json: bool,
+    **others: Any,
 ) -> None:
     """Calibrate, quantize, verify and, if need be, repair."""
-    result = calispan.quantize(dataset, model, output, progress=True, **others)
+    paths, described = (
+        _data_by_signature(data, signature, signature_data),
+        calispan.load_model(model),
+    )
+    settings = options.take_data_options(others)
+    datasets = {x: options.opened_data(paths[x], described.entered_by(x), settings) for x in paths}
+    result = calispan.quantize(datasets, described, output, progress=True, **others)
     if as_json:
         print_json({"output": output, **result.to_dict()})
         return
@@ -102,6 +124,22 @@ def quantize(
     )
     print_line(f"Speed: {result.speed:.2f} times the float model's, on one thread here.")
     print_line(f"Wrote {output}, calibrated by {result.method}: {result.scores}.")
+
+
+def _data_by_signature(
+    data: str | None, signature: str | None, pairs: Sequence[str]
+) -> dict[str, str]:
+    if data is None and (signature or not pairs):
+        raise click.UsageError("Missing argument 'DATA'.")
+    paths = {} if data is None else {signature or "": data}
+    for pair in pairs:
+        name, _, path = pair.partition("=")
+        if not name or not path or name in paths:
+            raise click.UsageError(
+                f"--signature-data '{pair}': give NAME=DATA, once for each name."
+            )
+        paths[name] = path
+    return paths
 
 
 def _percent(share: float) -> str:

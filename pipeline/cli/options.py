@@ -1,5 +1,7 @@
 """Options that several commands share."""
 
+from __future__ import annotations
+
 import functools
 import re
 from collections.abc import Callable
@@ -33,6 +35,9 @@ def output_option(help_text: str, required: bool = True) -> Decorator:
     return click.option("-o", "--output", metavar="OUT", required=required, help=help_text)
 
 
+signature_option = click.option(
+    "--signature", metavar="NAME", help="The entry point that the data feeds.  [default: the first]"
+)
 group_option = click.option(
     "--group", default="value", show_default=True, help="The group or array that holds the samples."
 )
@@ -153,18 +158,33 @@ def take_data_options(others: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+def opened_data(
+    data: str, model: calispan.Model | None, settings: dict[str, Any]
+) -> calispan.Dataset:
+    dataset = calispan.open_dataset(data, model, **settings)
+    if dataset.preprocessing:
+        log.info(f"Preprocessing: {dataset.preprocessing}.")
+    return dataset
+
+
 def reads_data(model_required: bool = False) -> Decorator:
     """Add DATA and the options that describe it. The command receives `dataset` and `model`."""
 
     def open_first(command: Command) -> Command:
         @functools.wraps(command)
-        def opened(data: str, model: str | None, **others: Any) -> None:
-            loaded = None if model is None else calispan.load_model(model)
-            dataset = calispan.open_dataset(data, loaded, **take_data_options(others))
-            if dataset.preprocessing:
-                log.info(f"Preprocessing: {dataset.preprocessing}.")
+        def opened(data: str, model: str | None, signature: str | None, **others: Any) -> None:
+            if signature and not model:
+                raise click.UsageError("--signature needs --model.")
+            loaded = None if model is None else calispan.load_model(model, signature=signature)
+            dataset = opened_data(data, loaded, take_data_options(others))
             command(dataset=dataset, model=loaded, **others)
 
         return opened
 
-    return combine(click.argument("data"), model_option(model_required), data_options, open_first)
+    return combine(
+        click.argument("data"),
+        model_option(model_required),
+        signature_option,
+        data_options,
+        open_first,
+    )

@@ -72,6 +72,8 @@ def inspect(file: str, model: str | None, as_json: bool, **others: Any) -> None:
         if key in ("inputs", "tensors"):
             click.echo(f"\n{key}:")
             print_table(value)
+        elif isinstance(value, list):
+            print_line(f"{key}: {', '.join(value)}")
         elif value is not None:
             print_line(f"{key.replace('_', ' ')}: {value}")
 

@@ -60,7 +60,11 @@ def job_token(fingerprint: Fingerprint) -> str:
 
 
 def differences(first: Fingerprint, second: Fingerprint) -> str:
-    return " and ".join(key for key in first if second.get(key) != first[key])
+    return " and ".join(key for key in {**first, **second} if second.get(key) != first.get(key))
+
+
+def entry_fingerprint(model: Model | None) -> Fingerprint:
+    return {"signature": model.signature} if model and model.entry else {}
 
 
 def is_bad_input(error: BaseException) -> bool:

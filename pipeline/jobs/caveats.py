@@ -6,6 +6,7 @@ from numpy.typing import NDArray
 from calispan.tasks.core.errors import log, plural, warn
 from calispan.tasks.core.model import Model
 from calispan.tasks.core.runs import Runs
+from calispan.tasks.core.subgraphs import subgraph_names, unentered, unentered_subgraphs
 from calispan.tasks.datasets.dataset import Dataset
 
 
@@ -21,7 +22,20 @@ def warn_about_values(runs: Runs) -> None:
     nonfinite, masked = runs.nonfinite > 0, runs.arrays["masked"] > 0
     _warn_once(runs, nonfinite, "NaN or infinity", "NaN is ignored; infinities count.")
     _warn_once(runs, masked, "-FLT_MAX", "It is taken as a mask and ignored.")
-    _warn_once(runs, ~(runs.observed | nonfinite | masked), "No values", "")
+    held = runs.observed | nonfinite | masked
+    _warn_once(runs, ~(held | unentered(runs.tensors, held)), "No values", "")
+
+
+def warn_about_subgraphs(runs: Runs, model: Model | None, consequence: str) -> None:
+    """Whoever chose a signature knows that the others are left out."""
+    if not model or not model.subgraphs:
+        return
+    missed = unentered_subgraphs(runs.tensors, runs.observed)
+    others = {each.number for each in model.subgraphs if model.entry not in each.entries}
+    if missed := missed - others if model.signature else missed:
+        advice = " Each signature needs data of its own." if missed & others else ""
+        names = subgraph_names(missed, model)
+        warn(f"{model.label}: no sample entered {names}. {consequence}{advice}")
 
 
 def _warn_once(runs: Runs, cells: NDArray[np.bool_], what: str, consequence: str) -> None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from calispan.pipeline.execution.executor import execute
-from calispan.pipeline.execution.job import token_of
+from calispan.pipeline.execution.job import entry_fingerprint, token_of
 from calispan.pipeline.execution.kept import open_kept
 from calispan.pipeline.execution.schedulers import open_scheduler
 from calispan.pipeline.jobs.scoring import judge_for, ranking_job, scoring_job
@@ -47,6 +47,7 @@ def compare(
     model: ModelLike,
     quantized: ModelLike,
     *,
+    signature: str | None = None,
     min_sqnr: float | None = None,
     max_drop: float | None = None,
     labels: LabelsLike | None = None,
@@ -62,6 +63,7 @@ def compare(
         data: A Dataset, or anything that `open_dataset` takes.
         model: The float model.
         quantized: The model to score.
+        signature: The entry point that the data feeds, if not the model's first subgraph.
         min_sqnr: Decibels that every output should reach. A miss is listed in `shortfalls`.
         max_drop: How far the accuracy or `metric` may fall, likewise.
         labels: Each sample's class, by its original index: a .npy file, a text file with one on
@@ -73,14 +75,21 @@ def compare(
         scheduler: "sync", "threads", "processes", a cluster's address or a Client.
         progress: Show progress on standard error.
     """
-    model, quantized = load_model(model), load_model(quantized)
+    model = load_model(model, signature=signature)
+    quantized = load_model(quantized, signature=model.signature)
     dataset = open_dataset(data, model)
     goal, graph = Goal(min_sqnr=min_sqnr, max_drop=max_drop), read_graph(with_content(model))
-    judge = judge_for(dataset, labels, metric, goal)._replace(parts=output_parts(graph))
+    judge = judge_for(dataset, labels, metric, goal)._replace(
+        parts=output_parts(graph, model.entry)
+    )
     with ExitStack() as stack:
         where, kept = stack.enter_context(open_scheduler(scheduler, workers)), None
         if runs is not None:
-            digests = {"model": model.digest, "quantized model": quantized.digest}
+            digests = {
+                "model": model.digest,
+                "quantized model": quantized.digest,
+                **entry_fingerprint(model),
+            }
             inputs = job_inputs(dataset, model)
             kept = stack.enter_context(
                 open_kept(runs, "compare", dataset.fingerprint() | digests, inputs)

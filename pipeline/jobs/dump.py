@@ -4,9 +4,9 @@ from functools import partial
 
 from calispan.pipeline.publishing.outputs import PathArg, checked_output, job_inputs, require_suffix
 from calispan.pipeline.publishing.publish import publish_one
-from calispan.tasks.backends import ModelLike, load_model, open_session, with_content
-from calispan.tasks.backends.protocol import Probes
+from calispan.tasks.backends import ModelLike, load_model, with_content
 from calispan.tasks.chunk.running import running
+from calispan.tasks.chunk.viewer import Viewer
 from calispan.tasks.core.errors import CalispanError
 from calispan.tasks.datasets import DataLike, open_dataset
 from calispan.tasks.formats import hdf5, nnkit
@@ -40,10 +40,12 @@ def dump(
         dataset.check_index("sample", sample, dataset.source.count)
         raise CalispanError(f"Sample {sample} is left out by --limit or --exclude. Choose another.")
     (loaded,) = dataset.chunk([sample]).load()
-    session = open_session(with_content(model), Probes(frozenset(range(len(model.tensors)))))
+    viewer = Viewer(with_content(model), range(len(model.tensors)))
     with running(model, dataset, sample):
-        session.run(loaded.tensors)
-    tensors = [(t.label, session.tensor(i).copy()) for i, t in enumerate(model.tensors)]
+        viewer.run(loaded.tensors)
+    tensors = [
+        (t.label, viewer.tensor(i).copy()) for i, t in enumerate(model.tensors) if viewer.saw(i)
+    ]
     if target:
         publish_one(target, partial(nnkit.write, tensors))
     return tensors

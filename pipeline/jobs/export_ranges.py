@@ -19,6 +19,7 @@ from calispan.tasks.backends import (
 from calispan.tasks.core.errors import CalispanError, listing, log, one_of, warn
 from calispan.tasks.core.model import Loaded, Model
 from calispan.tasks.core.ranges import Ranges, unusable
+from calispan.tasks.core.subgraphs import subgraph_names, unentered_subgraphs
 from calispan.tasks.formats import ranges_json
 from calispan.tasks.formats.matching import name_tensors
 from calispan.tasks.passes.carrying import with_added_tensors, with_symmetric_weights
@@ -71,6 +72,8 @@ def export_ranges(
     if float_model is not None and not (loaded and to in _QUANTIZERS):
         raise CalispanError(f"--float-model needs --model, and --to {' or '.join(_QUANTIZERS)}.")
     contents = {}
+    if missed := unentered_subgraphs(ranges.tensors, ~np.isnan(ranges.minima)):
+        warn(f"No sample entered {subgraph_names(missed, loaded)}, so it gets no ranges.")
     target = checked_output(output, overwrite, job_inputs(None, loaded))
     if loaded and to in _QUANTIZERS:
         prepared = _prepared(loaded, float_model is not None)
@@ -99,7 +102,10 @@ def _for_quantizer(ranges: Ranges, original: Loaded, prepared: Loaded, handed_ov
             f"No scale can cover an attention mask, so {listing(masks, 3)} get ranges in which it "
             "ends just below the real scores. `calispan quantize` leaves them in float instead."
         )
-    if not handed_over:
+    if handed_over:  # There, no two tensors have the same name.
+        tensors = (tensor._replace(name=graph.name_of(tensor)) for tensor in ranges.tensors)
+        ranges = replace(ranges, tensors=tuple(tensors))
+    else:
         biases = {graph.bias(operator) for operator in graph.operators} - {""}
         if computed := sorted(biases - graph.constants.keys()):
             warn(
@@ -115,8 +121,8 @@ def _encode(ranges: Ranges, model: Model | None, to: str, profile_data: bool) ->
         backend = backend_for(model.format if model else _formats_for(to)[0])
         loaded = with_content(model) if model else None
         return backend.export_ranges(ranges, loaded, to, profile_data)
-    if not ranges.usable.all():
-        warn(f"No range is written for {unusable(ranges)}.")
+    if lacking := unusable(ranges):
+        warn(f"No range is written for {lacking}.")
     return ranges_json.encode(ranges)
 
 

@@ -93,6 +93,8 @@ def _model(model: Model) -> Summary:
         "non_float_tensors": model.skipped,
         "refusal": model.refusal or None,
         "caveat": model.caveat or None,
+        "signatures": [each.name for each in model.signatures] or None,
+        "subgraphs": list(map(str, model.subgraphs)) or None,
         "inputs": [_input(spec) for spec in model.inputs],
         "tensors": [tensor.row() for tensor in model.tensors],
     }

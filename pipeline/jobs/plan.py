@@ -8,7 +8,7 @@ from dask.delayed import Delayed
 
 from calispan.pipeline.execution.chunks import default_chunk_size, split, threads_would_queue
 from calispan.pipeline.execution.graph import JobGraph
-from calispan.pipeline.execution.job import Job, job_token, token_of
+from calispan.pipeline.execution.job import Job, entry_fingerprint, job_token, token_of
 from calispan.tasks.backends import ModelLike, load_model
 from calispan.tasks.chunk.record import (
     merge_recorded,
@@ -58,6 +58,7 @@ class Plan:
             **self.dataset.fingerprint(),
             "model": self.model.digest if self.model else "",
             "options": " ".join(self.optional),
+            **entry_fingerprint(self.model),
         }
 
     @property

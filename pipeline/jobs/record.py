@@ -9,7 +9,7 @@ from calispan.pipeline.execution.checkpoint import open_checkpoint
 from calispan.pipeline.execution.executor import execute
 from calispan.pipeline.execution.local import Local
 from calispan.pipeline.execution.schedulers import Scheduler, open_scheduler
-from calispan.pipeline.jobs.caveats import warn_about_model, warn_about_values
+from calispan.pipeline.jobs.caveats import warn_about_model, warn_about_subgraphs, warn_about_values
 from calispan.pipeline.jobs.plan import Plan, plan
 from calispan.pipeline.publishing.outputs import Output, job_inputs
 from calispan.pipeline.publishing.publish import publish
@@ -20,7 +20,7 @@ from calispan.pipeline.publishing.results import (
     write_result,
 )
 from calispan.tasks.backends import ModelLike, load_model
-from calispan.tasks.core.errors import log
+from calispan.tasks.core.errors import CalispanError, log
 from calispan.tasks.core.runs import Runs, take_rows
 from calispan.tasks.datasets import DataLike, open_dataset
 from calispan.tasks.formats.results import read_runs
@@ -32,6 +32,7 @@ def record(
     model: ModelLike | None = None,
     outputs: Paths = (),
     *,
+    signature: str | None = None,
     histograms: bool = False,
     per_channel: bool = False,
     append: bool = False,
@@ -49,6 +50,7 @@ def record(
         data: A Dataset, or anything that `open_dataset` takes.
         model: The float model. Without one, the dataset's own tensors are recorded.
         outputs: Files to write the runs to. Each one's suffix picks its format.
+        signature: The entry point that the data feeds, if not the model's first subgraph.
         histograms: Also count all values. Of the formats, only a .zarr store keeps them.
         per_channel: Also keep each channel's minimum, maximum, mean and variance, likewise.
         append: Add the runs to existing outputs.
@@ -60,7 +62,9 @@ def record(
         progress: Show progress on standard error.
     """
     targets = result_outputs(outputs, append, overwrite)
-    model = None if model is None else load_model(model)
+    if signature and model is None:
+        raise CalispanError("A signature is an entry point of a model. Give the model too.")
+    model = None if model is None else load_model(model, signature=signature)
     dataset = open_dataset(data, model)
     for output in targets:
         output.check_place(job_inputs(dataset, model))
@@ -80,6 +84,7 @@ def record(
             runs = _run(planned, where, progress)
             publish(targets, partial(write_result, runs))
     warn_about_values(runs)
+    warn_about_subgraphs(runs, model, "The tensors there are unobserved.")
     return runs
 
 
@@ -94,10 +99,20 @@ def _record_resumably(
         pending = checkpoint.unpublished(outputs)
         _check_outputs(planned, pending, checkpoint.store)
         checkpoint.begin(pending)
+        if planned.model and planned.model.subgraphs:
+            _drop_narrower_parts(checkpoint.parts, planned)
         with checkpoint.discarded_on_bad_input():
             runs = _run(planned, where, progress, checkpoint.parts)
         checkpoint.publish(pending, runs)
         return runs
+
+
+def _drop_narrower_parts(saved: SavedParts, planned: Plan) -> None:
+    """Chunks that were saved without the columns of subgraphs are recorded again."""
+    assert planned.model
+    parts, width = saved.settle(len(planned.dataset)), len(planned.model.tensors)
+    if parts and saved.load(parts[0])["extremes/min"].shape[1] != width:
+        saved.drop(parts)
 
 
 def _check_outputs(

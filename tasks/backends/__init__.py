@@ -32,18 +32,21 @@ def backend_for(suffix: str) -> Backend:
     return litert  # Its files say what they are, so any name will do.
 
 
-def load_model(model: ModelLike) -> Model:
+def load_model(model: ModelLike, *, signature: str | None = None) -> Model:
     """Describe a model without keeping its weights.
 
     Args:
         model: A .tflite, .circle or .onnx file. A Model is returned as it is.
+        signature: The entry point that data will feed, if not the model's first subgraph.
     """
     if isinstance(model, Model):
-        return model
+        return model.entered_by(signature)
     path = Path(model)
     with file_errors(path):
         content = path.read_bytes()
-    return backend_for(path.suffix.lower().lstrip(".")).describe(path, content)
+    return (
+        backend_for(path.suffix.lower().lstrip(".")).describe(path, content).entered_by(signature)
+    )
 
 
 def with_content(model: Model) -> Loaded:
@@ -58,7 +61,9 @@ def with_content(model: Model) -> Loaded:
 def derived(model: Model, content: bytes, label: str = "") -> Loaded:
     """A changed copy of `model`, which exists only in memory."""
     described = backend_for(model.format).describe(model.path, content)
-    return Loaded(replace(described, label=label or model.label), content)
+    return Loaded(
+        replace(described, label=label or model.label).entered_by(model.signature), content
+    )
 
 
 def prepare(model: Model, dtype: str) -> Loaded:

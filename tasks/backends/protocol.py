@@ -1,6 +1,6 @@
 """What a model format must offer."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -21,9 +21,19 @@ class Probes(NamedTuple):
     exposed: frozenset[int] = frozenset()
     """The columns whose values can be read."""
     reduce: bool = False
-    """Whether every column is also reduced, inside the graph."""
+    """Whether each of the subgraph's columns is also reduced, inside the graph."""
     shaped: bool = True
     """If not, exposed values may come in any order, which can be faster."""
+    subgraph: int | None = None
+    """The one to run by itself, instead of the model's entry point."""
+    calls: bool = False
+    """Whether the session can `replay`."""
+    as_stored: bool = False
+    """If not, quantized weights are used as the floats that they stand for."""
+
+
+Enter = Callable[[int, Sequence[Any]], list[Any]]
+"""Runs one subgraph on these inputs, and gives its outputs."""
 
 
 class Session(Protocol):
@@ -40,6 +50,12 @@ class Session(Protocol):
 
     def outputs(self) -> list[NDArray[Any]]:
         """The model's own outputs."""
+
+    def replay(self, enter: Enter) -> None:
+        """Call `enter` for each branch and each turn of a loop that the last run went through.
+
+        No runtime shows what happens inside those, so each is run again, as a model of its own.
+        """
 
 
 class FloatView(NamedTuple):
@@ -58,6 +74,8 @@ class Built(NamedTuple):
     """The operators that did become integer, with their types."""
     grids: Mapping[str, Grid]
     """Of the activations that are stored as integers."""
+    dynamic: Collection[str] = ()
+    """Those of the `integer` operators that take and give floats, and round them as they run."""
 
 
 class Backend(Protocol):
@@ -87,7 +105,7 @@ class Backend(Protocol):
     ) -> bytes:
         """The file that one of the format's targets loads."""
 
-    def check_quantizable(self, model: Model) -> None: ...
+    def check_quantizable(self, model: Model, dtype: str) -> None: ...
 
     def weight_bits(self, dtype: str) -> tuple[int, ...]:
         """The widths that weights can have beside such activations, with the default first."""
@@ -102,6 +120,9 @@ class Backend(Protocol):
 
     def counts_as_float(self, operator: Operator) -> bool:
         """Whether a model that runs such an operator on floats fails to be integer-only."""
+
+    def deployment_caveat(self, quantized: Loaded) -> str:
+        """What stands in the way of running it on the format's own runtime, if anything."""
 
     def quantize(self, prepared: Loaded, edits: Edits, recipe: Recipe) -> Built:
         """Make the edits, and quantize the result."""

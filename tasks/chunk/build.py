@@ -33,7 +33,9 @@ def build_chunk(
             part[f"failure/{row}"] = np.array(f"the quantizer failed ({reason}).")
         else:
             part[f"model/{row}"] = np.frombuffer(built.content, np.uint8)
-            part[f"facts/{row}"] = np.array(json.dumps([built.integer, built.grids]))
+            part[f"facts/{row}"] = np.array(
+                json.dumps([built.integer, built.grids, list(built.dynamic)])
+            )
     return part
 
 
@@ -43,8 +45,9 @@ def built_models(count: int, parts: Iterable[Arrays]) -> list[Built | CalispanEr
     def built(row: int) -> Built | CalispanError:
         if f"failure/{row}" in whole:
             return CalispanError(whole[f"failure/{row}"].item())
-        integer, grids = json.loads(whole[f"facts/{row}"].item())
+        integer, grids, dynamic = json.loads(whole[f"facts/{row}"].item())
         content = whole[f"model/{row}"].tobytes()
-        return Built(content, integer, {name: Grid(*grid) for name, grid in grids.items()})
+        grids = {name: Grid(*grid) for name, grid in grids.items()}
+        return Built(content, integer, grids, dynamic)
 
     return list(map(built, range(count)))

@@ -63,4 +63,4 @@ def serve() -> None:
         print(end=".", flush=True)
         loaded, inputs = pickle.load(sys.stdin.buffer)
         with suppress(Exception):  # The caller meets the same error, and explains it.
-            open_session(loaded, Probes()).run(inputs)
+            open_session(loaded, Probes(as_stored=True)).run(inputs)

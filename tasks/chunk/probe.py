@@ -1,8 +1,10 @@
 """Observe one sample in a model, as cheaply as that sample allows."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from calispan.tasks.backends import open_session
@@ -14,8 +16,34 @@ from calispan.tasks.core.statistic import Observation
 # After this many rebuilds, the exact session exposes every tensor and is never built again.
 _MAX_REBUILDS = 3
 
+Sink = Callable[[Observation], None]
+
 
 class Probe:
+    """Gives an observation for the entry point, and one for each run of a subgraph."""
+
+    def __init__(self, loaded: Loaded, expose_all: bool, shaped: bool) -> None:
+        self._open = partial(_SubgraphProbe, loaded, expose_all, shaped)
+        self._entry, self._is_flat = loaded.model.entry, not loaded.model.subgraphs
+        self._probes = {self._entry: self._open(self._entry)}
+
+    def observe(self, inputs: Sequence[NDArray[Any]], sink: Sink) -> None:
+        if self._is_flat:
+            sink(self._probes[self._entry].observe(inputs))
+        else:
+            self._enter(sink, self._entry, inputs)
+
+    def _enter(self, sink: Sink, subgraph: int, inputs: Sequence[Any]) -> list[Any]:
+        if subgraph not in self._probes:
+            self._probes[subgraph] = self._open(subgraph)
+        probe = self._probes[subgraph]
+        observation = probe.observe(inputs)
+        sink(observation._replace(columns=probe.places, continues=subgraph != self._entry))
+        probe.last.replay(partial(self._enter, sink))
+        return probe.last.outputs()
+
+
+class _SubgraphProbe:
     """Runs a fast session, and an exact one for the samples that trip the guard.
 
     Both reduce in the graph, so a clean sample's result is the same from either. The exact one
@@ -23,20 +51,20 @@ class Probe:
     clean, so a model whose mask trips on every sample is not run twice.
     """
 
-    def __init__(self, loaded: Loaded, expose_all: bool, shaped: bool) -> None:
-        self._loaded = loaded
-        self._columns = range(len(loaded.model.tensors))
+    def __init__(self, loaded: Loaded, expose_all: bool, shaped: bool, subgraph: int) -> None:
+        self._loaded, self._columns = loaded, loaded.model.columns_of(subgraph)
+        self.places = {column: place for place, column in enumerate(self._columns)}
         exposed = frozenset(self._columns if expose_all else ())
-        self._probes = Probes(exposed, reduce=True, shaped=shaped)
-        self._fast = self._exact = self._current = open_session(loaded, self._probes)
+        self._probes = Probes(exposed, bool(self._columns), shaped, subgraph, calls=True)
+        self._fast = self._exact = self._current = self.last = open_session(loaded, self._probes)
         self._rebuilds = 0
 
     def observe(self, inputs: Sequence[NDArray[Any]]) -> Observation:
         while True:
-            session = self._current
+            self.last = session = self._current
             session.run(inputs)
-            reductions = session.reductions()
-            tripped = untrusted(reductions)
+            reductions = session.reductions() if self._columns else np.zeros((3, 0), np.float32)
+            tripped = [self._columns[place] for place in untrusted(reductions)]
             self._current = self._exposing(tripped) if tripped else self._fast
             if not tripped or self._current is session:
                 doubtful = [(0, column) for column in tripped]

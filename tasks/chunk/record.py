@@ -3,7 +3,7 @@
 A result is flat arrays: "files", and "<statistic>/<name>" for each statistic's state.
 """
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cache, partial
 from typing import NamedTuple
 
@@ -40,15 +40,19 @@ def record_chunk(
     tensors = observed_tensors(chunk, model)
     files: list[str] = []
     with bench.borrowed("record", partial(_build, model, tensors, statistics, bench)) as tools:
+
+        def collect(observation: Observation) -> None:
+            check_not_stopped()
+            for collector in tools.collectors.values():
+                collector.add(observation)
+
         for batch in chunk.batches():
             if model and tools.probe:
-                seen = _in_model(tools.probe, model, chunk, batch, len(files))
+                for row in range(len(batch.files)):
+                    with running(model, chunk, chunk.samples[len(files) + row]):
+                        tools.probe.observe([block[row, ...] for block in batch.blocks], collect)
             else:
-                seen = _in_data(tensors, batch)
-            for observation in seen:
-                check_not_stopped()
-                for collector in tools.collectors.values():
-                    collector.add(observation)
+                collect(_in_data(tensors, batch))
             files += batch.files
         found = {name: collector.drain() for name, collector in tools.collectors.items()}
     return {"files": np.array(files, str), **_flattened(found)}
@@ -85,23 +89,14 @@ def _build(
     return _Tools(probe, {name: kind.collector(tensors, graph) for name, kind in kinds.items()})
 
 
-def _in_model(
-    probe: Probe, model: Model, chunk: Dataset, batch: Batch, start: int
-) -> Iterator[Observation]:
-    for offset in range(len(batch.files)):
-        with running(model, chunk, chunk.samples[start + offset]):
-            observation = probe.observe([block[offset, ...] for block in batch.blocks])
-        yield observation
-
-
-def _in_data(tensors: Sequence[Tensor], batch: Batch) -> Iterator[Observation]:
+def _in_data(tensors: Sequence[Tensor], batch: Batch) -> Observation:
     blocks = [batch.blocks[tensor.key.position] for tensor in tensors]
     plain = np.empty((2, len(batch.files), len(blocks)), np.float32)
     doubtful = []
     for column, block in enumerate(blocks):
         plain[..., column] = ends = quick_extremes(block)
         doubtful += [(sample, column) for sample in untrusted(ends)]
-    yield Observation(
+    return Observation(
         len(batch.files), plain[0], plain[1], doubtful, lambda row, at: blocks[at][row, ...]
     )
 

@@ -24,6 +24,7 @@ def round_chunk(
     model: Model,
     bits: int,
     compensate: bool,
+    unsigned: bool,
     bench: Workbench,
     rows: range,
     chunk: Sequence[ToRound],
@@ -33,7 +34,7 @@ def round_chunk(
         for row, (name, moments, rescaling) in zip(rows, chunk, strict=True):
             check_not_stopped()
             matrix = as_matrix(graph.constants[name], rescaling.axes)
-            found = round_layer(matrix, moments, rescaling, bits, compensate)
+            found = round_layer(matrix, moments, rescaling, bits, compensate, unsigned)
             part |= {f"{row}/{field}": values for field, values in found._asdict().items()}
     return part
 

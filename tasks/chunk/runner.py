@@ -3,14 +3,13 @@
 from collections.abc import Collection, Sequence
 from typing import Any, Self
 
-import numpy as np
 from numpy.typing import NDArray
 
-from calispan.tasks.backends import backend_for, open_session
-from calispan.tasks.backends.protocol import Probes, Session
+from calispan.tasks.backends import backend_for
 from calispan.tasks.chunk.guard import Guard
-from calispan.tasks.chunk.running import running
+from calispan.tasks.chunk.running import as_array, running
 from calispan.tasks.chunk.stopping import check_not_stopped
+from calispan.tasks.chunk.viewer import Viewer
 from calispan.tasks.chunk.workbench import Workbench
 from calispan.tasks.core.errors import CalispanError, plural
 from calispan.tasks.core.model import Model
@@ -36,33 +35,33 @@ class Runner:
         floats = [i for i, kind in enumerate(kinds) if kind == "f"]
         self._view = backend_for(model.format).float_view(bench.loaded(model), floats, names)
         self.columns = self._view.columns
-        self._session: Session | None = None
+        self._viewer: Viewer | None = None
 
     def run(
         self, bench: Workbench, chunk: Dataset, row: int, inputs: Sequence[NDArray[Any]]
     ) -> Self:
         check_not_stopped()
         inputs = [inputs[position] for position in self._inputs]
-        if not self._session:
+        if not self._viewer:
             if self._guarded and backend_for(self._model.format).MAY_ABORT:
                 with bench.borrowed("guard", Guard) as guard:
                     guard.check(self._view.loaded, inputs)
-            self._session = open_session(
-                self._view.loaded, Probes(frozenset(self.columns.values()))
-            )
+            self._viewer = Viewer(self._view.loaded, self.columns.values(), self._guarded)
         with running(self._model, chunk, chunk.samples[row], not self._guarded):
-            self._session.run(inputs)
+            self._viewer.run(inputs)
         return self
 
     def outputs(self) -> list[NDArray[Any]]:
-        """One that is no tensor, such as a sequence, is given as empty."""
-        assert self._session
-        found = map(self._session.outputs().__getitem__, self._outputs)
-        return [x if isinstance(x, np.ndarray) else np.zeros(0) for x in found]
+        assert self._viewer
+        found = self._viewer.outputs()
+        return [as_array(found[position]) for position in self._outputs]
+
+    def saw(self, name: str) -> bool:
+        return bool(self._viewer and name in self.columns and self._viewer.saw(self.columns[name]))
 
     def tensor(self, name: str) -> NDArray[Any]:
-        assert self._session
-        return self._session.tensor(self.columns[name])
+        assert self._viewer
+        return self._viewer.tensor(self.columns[name])
 
 
 def _check_same_shape(ours: InputSpec, theirs: InputSpec, model: Model, reference: Model) -> None:

@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from calispan.tasks.backends import open_session
-from calispan.tasks.backends.protocol import Probes
+from calispan.tasks.chunk.viewer import Viewer
 from calispan.tasks.core.errors import CalispanError, one_line
 from calispan.tasks.core.model import Loaded, Model
 from calispan.tasks.datasets.dataset import Dataset
+
+_MOST_TRIED = 256
 
 
 @contextmanager
@@ -31,22 +32,49 @@ def running(
 def sample_tensors(
     loaded: Loaded, dataset: Dataset, names: Collection[str]
 ) -> dict[str, NDArray[Any]]:
-    """The first sample's values in these float tensors."""
-    columns = {t.name: column for column, t in enumerate(loaded.model.tensors) if t.name in names}
+    """The values of these float tensors, from the first sample that reaches each."""
+    model = loaded.model
+    elsewhere = {each.number for each in model.subgraphs if model.entry not in each.entries}
+    columns = {
+        tensor.name: column
+        for column, tensor in enumerate(model.tensors)
+        if tensor.name in names and tensor.key.subgraph not in elsewhere
+    }
     if not columns:
         return {}
-    (sample,) = dataset.chunk(dataset.samples[:1]).load()
-    session = open_session(loaded, Probes(frozenset(columns.values())))
-    with running(loaded.model, dataset, dataset.samples[0]):
-        session.run(sample.tensors)
-    return {name: session.tensor(column).copy() for name, column in columns.items()}
+    viewer, found = Viewer(loaded, columns.values()), dict[str, NDArray[Any]]()
+    for index, sample in _one_by_one(dataset):
+        with running(model, dataset, index):
+            viewer.run(sample.tensors)
+        new = (x for x in columns if x not in found and viewer.saw(columns[x]))
+        found |= {name: viewer.tensor(columns[name]).copy() for name in new}
+        if len(found) == len(columns):
+            break
+    return found
+
+
+def _one_by_one(dataset: Dataset) -> Iterator[tuple[int, Any]]:
+    """The first sample nearly always does. For a rare branch, some of the others are tried."""
+    for index in dataset.samples[:: -(-len(dataset) // _MOST_TRIED)]:
+        yield from ((index, sample) for sample in dataset.chunk([index]).load())
 
 
 def sample_outputs(loaded: Loaded, dataset: Dataset) -> list[list[NDArray[Any]]]:
     """Each sample's outputs. Give only a few samples, since all are held at once."""
-    session, found = open_session(loaded, Probes()), []
+    viewer, found = Viewer(loaded, ()), []
     for index, sample in zip(dataset.samples, dataset.load(), strict=True):
         with running(loaded.model, dataset, index):
-            session.run(sample.tensors)
-        found.append([x for x in session.outputs() if isinstance(x, np.ndarray)])
+            viewer.run(sample.tensors)
+        found.append(list(map(as_array, viewer.outputs())))
     return found
+
+
+def as_array(output: Any) -> NDArray[Any]:
+    """A sequence of tensors is joined into one, and one of dictionaries gives a row for each."""
+    if isinstance(output, np.ndarray):
+        return output
+    if isinstance(output, dict):
+        output = [output]
+    if output and isinstance(output[0], dict):
+        return np.array([[row[key] for key in sorted(row)] for row in output])
+    return np.concatenate([np.ravel(each) for each in output]) if output else np.zeros(0)

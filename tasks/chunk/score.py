@@ -132,7 +132,7 @@ def tensor_errors(
             for each in (exact, runner):
                 each.run(bench, chunk, row, sample.tensors)
             for column, name in enumerate(names):
-                if name in runner.columns:
+                if runner.saw(name) and exact.saw(name):
                     wanted = exact.tensor(name).copy()
                     errors[row, column] = difference(wanted, runner.tensor(name))[:2]
                     if centred:
@@ -159,4 +159,4 @@ def _borrowed(
     bench: Workbench, model: Model, reference: Model, names: Collection[str] = ()
 ) -> AbstractContextManager[Runner]:
     build = partial(Runner, bench, model, reference, names)
-    return bench.borrowed((model.digest, frozenset(names)), build)
+    return bench.borrowed((model.digest, model.entry, frozenset(names)), build)

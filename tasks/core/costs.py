@@ -35,10 +35,10 @@ def open_shapes(graph: Graph) -> set[str]:
 def measure_costs(graph: Graph, seen: Mapping[str, Shape]) -> Costs:
     """`seen` has the shapes that one sample gave the `open_shapes`."""
     weights = {
-        name: (size, frozenset(op.name for op in graph.readers[name]))
+        name: (size, readers)
         for name in graph.floats(graph.constants)
         if (size := math.prod(filter(None, graph.type_of(name).shape or ()))) > 1
-        and graph.readers[name]
+        and (readers := frozenset(x.name for x in graph.readers[name] if x.kind is not Kind.CALL))
     }
     counts = {op.name: _multiply_adds(graph, op, seen) for op in graph.operators}
     return Costs({name: count for name, count in counts.items() if count}, weights)
@@ -60,12 +60,12 @@ def _multiply_adds(graph: Graph, operator: Operator, seen: Mapping[str, Shape]) 
             return math.prod(output) * math.prod(weights[-2:]) // channels
         side, axis = (data, layer.input_axis) if operator.spreads else (output, layer.output_axis)
         return math.prod(side) // side[min(axis, len(side) - 1)] * math.prod(weights)
-    if operator.kind is Kind.OTHER and operator.name not in graph.fixed:
-        # Such as a recurrent layer. It uses each of its matrices at least once.
+    if operator.kind in (Kind.RECURRENT, Kind.OTHER) and operator.name not in graph.fixed:
+        # It uses each of its matrices at least once.
         matrices = map(shape, graph.floats(x for x in operator.inputs if x in graph.fixed))
         widest = max(
             (math.prod(shape(x)) for x in operator.inputs if x not in graph.fixed), default=0
         )
         sizes = (math.prod(each) for each in matrices if sum(n > 1 for n in each) > 1)
-        return sum(size for size in sizes if size > widest)
+        return sum(size for size in sizes if size > widest or operator.kind is Kind.RECURRENT)
     return 0

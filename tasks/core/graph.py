@@ -1,6 +1,7 @@
-"""Graph: a model's main graph, as rules that hold in any format need to see it.
+"""Graph: a model's operators, as rules that hold in any format need to see it.
 
 It is only a view. Changes go through the model's backend, so nothing unknown is lost.
+The operators of a subgraph come just before the one that calls it, which also reads its outputs.
 """
 
 from collections import defaultdict
@@ -12,7 +13,7 @@ from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
-from calispan.tasks.core.tensors import Tensor
+from calispan.tasks.core.tensors import Tensor, TensorKey
 
 Shape = tuple[int | None, ...]
 
@@ -48,11 +49,15 @@ class Kind(Enum):
     SLICE = auto()
     EXPAND = auto()
     CONCAT = auto()
+    RECURRENT = auto()
+    CALL = auto()
+    """Runs subgraphs, as a branch or a loop does."""
     OTHER = auto()
 
 
 MOVING = frozenset({Kind.CAST, Kind.RESHAPE, Kind.TRANSPOSE, Kind.SLICE, Kind.EXPAND, Kind.CONCAT})
 """The kinds that pass values on without computing new ones."""
+_IDLE = (Kind.MEASURE, Kind.FILL, Kind.CALL)
 
 
 class TensorType(NamedTuple):
@@ -117,6 +122,7 @@ class Operator:
     window: Window | None = None
     clamps: bool = False
     """Whether an activation that does not commute with scaling, such as ReLU6, is fused into it."""
+    subgraph: int = 0
 
     @property
     def name(self) -> str:
@@ -126,27 +132,47 @@ class Operator:
     @property
     def computes(self) -> bool:
         """As opposed to making constants, or moving or measuring its inputs."""
-        return any(self.inputs) and self.kind not in (*MOVING, Kind.MEASURE, Kind.FILL)
+        return any(self.inputs) and self.kind not in (*MOVING, *_IDLE)
 
     def __str__(self) -> str:
         return f"{self.name} ({self.op_type})"
+
+
+class Scope(NamedTuple):
+    """One subgraph's ends."""
+
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    is_entry: bool
 
 
 @dataclass(frozen=True, eq=False)
 class Graph:
     """Operators are in the file's order, and every tensor has a name of its own."""
 
-    inputs: tuple[str, ...]
-    outputs: tuple[str, ...]
+    scopes: Mapping[int, Scope]
     operators: tuple[Operator, ...]
     types: Mapping[str, TensorType]
     constants: Mapping[str, NDArray[Any]]
+    keyed: Mapping[TensorKey, str]
+    """The name that each observed tensor has here, which differs where the file repeats one."""
+
+    @cached_property
+    def inputs(self) -> tuple[str, ...]:
+        """Those of every entry point."""
+        return tuple(x for scope in self.scopes.values() if scope.is_entry for x in scope.inputs)
+
+    @cached_property
+    def outputs(self) -> tuple[str, ...]:
+        return tuple(x for scope in self.scopes.values() if scope.is_entry for x in scope.outputs)
+
+    @cached_property
+    def sources(self) -> tuple[str, ...]:
+        """The inputs of every subgraph."""
+        return tuple(name for scope in self.scopes.values() for name in scope.inputs)
 
     def name_of(self, tensor: Tensor) -> str:
-        key = tensor.key
-        if key.kind == "input":
-            return self.inputs[key.position]
-        return self.operators[key.position].outputs[key.output]
+        return self.keyed[tensor.key]
 
     def type_of(self, name: str) -> TensorType:
         return self.types.get(name, TensorType())

@@ -47,7 +47,7 @@ def quick_extremes(block: NDArray[Any]) -> NDArray[np.float32]:
 def untrusted(reductions: NDArray[np.float32]) -> list[int]:
     """The columns of plain reductions that met a NaN, an infinity, -FLT_MAX or no value."""
     magnitudes = np.abs(reductions)
-    if np.maximum.reduce(magnitudes, axis=None) < FLT_MAX:
+    if np.maximum.reduce(magnitudes, axis=None, initial=0) < FLT_MAX:
         return []
     return list(np.flatnonzero(~(magnitudes.max(axis=0) < FLT_MAX)).tolist())
 

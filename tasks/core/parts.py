@@ -73,9 +73,9 @@ class Parts:
         return [part.ravel() for part in found]
 
 
-def output_parts(graph: Graph) -> list[Parts]:
+def output_parts(graph: Graph, entry: int = 0) -> list[Parts]:
     axes, found = channel_axes(graph), []
-    for output in graph.outputs:
+    for output in graph.scopes[entry].outputs:
         leaves: list[str] = []
         root = _trace(graph, output, leaves)
         softmaxes = tuple(_is_softmax(graph, name) for name in leaves)

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from calispan.tasks.core.errors import CalispanError, listing, plural, require
 from calispan.tasks.core.minmax import FLT_MAX
 from calispan.tasks.core.selection import Names, choose_tensors, find_tensor
+from calispan.tasks.core.subgraphs import unentered
 from calispan.tasks.core.tensors import Tensor
 from calispan.tasks.core.text_table import html_table, number, text_table
 
@@ -142,7 +143,19 @@ def check_usable(ranges: Ranges, needed: NDArray[np.bool_] | bool, quantizer: st
         )
 
 
+def by_name(ranges: Ranges) -> list[tuple[Tensor, float, float]]:
+    """The usable ones. Where subgraphs use the same name, its range covers them all."""
+    found: dict[str, tuple[Tensor, float, float]] = {}
+    for column in np.flatnonzero(ranges.usable):
+        tensor, low, high = ranges.tensors[column], ranges.minima[column], ranges.maxima[column]
+        first, lowest, highest = found.get(tensor.name, (tensor, low, high))
+        found[tensor.name] = first, min(low, lowest), max(high, highest)
+    return list(found.values())
+
+
 def unusable(ranges: Ranges, among: NDArray[np.bool_] | bool = True) -> str:
+    """In words, and without the subgraphs that no sample entered."""
     flags = ranges.flags
-    columns = np.flatnonzero(~ranges.usable & among)
+    entered = ~unentered(ranges.tensors, ~np.isnan(ranges.minima))
+    columns = np.flatnonzero(~ranges.usable & among & entered)
     return listing((f"{ranges.tensors[i]}, which is {flags[i]}" for i in columns), 10)

@@ -5,7 +5,10 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 FLOAT = "float32"
-PRECISIONS = ("int8", "int16", FLOAT)
+DTYPES = ("int8", "int16", "uint8")
+"""The last is ONE's own scheme, whose weights are uint8 too, with one scale for each layer."""
+UINT8_IS_FOR_CIRCLE = "--dtype uint8 is ONE's own scheme, for .circle models. Use --dtype int8."
+PRECISIONS = (*DTYPES, FLOAT)
 IO_TYPES = ("int8", "uint8", FLOAT)
 Ends = tuple[float, float]
 SELECTION, SMOOTHING, EQUALISING = "selection", "smoothing", "equalising"

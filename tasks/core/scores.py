@@ -152,6 +152,23 @@ def score(
                 "worst_part_db": worst.sqnr_db if worst else None,
             }
         )
+    return _over_outputs(outputs, ratios, parts, metric)
+
+
+def joined(scores: Sequence[Scores]) -> Scores:
+    """Those of a model's several entry points, as one. The metric is the first one's."""
+    if len(scores) == 1:
+        return scores[0]
+    outputs = [row for each in scores for row in each.outputs]
+    ratios = 10 ** (np.array([row["sqnr_db"] for row in outputs], float) / -10)
+    return _over_outputs(
+        outputs, ratios, [x for each in scores for x in each.parts], scores[0].metric
+    )
+
+
+def _over_outputs(
+    outputs: Sequence[Row], ratios: NDArray[Any], parts: Sequence[PartScore], metric: Measure | None
+) -> Scores:
     cosine, top1 = (
         min((row[key] for row in outputs if row[key] is not None), default=None)
         for key in ("cosine", "top1")
@@ -184,7 +201,9 @@ def rank_tensors(errors: NDArray[np.float64], model: Model, graph: Graph) -> lis
 
     Ranking by SQNR alone would put the culprit behind every tensor that follows it.
     """
-    ratios = dict(zip((t.name for t in model.tensors), _noise_ratios(errors), strict=True))
+    # A sample that took another branch has NaN there, and counts for nothing.
+    totals = _noise_ratios(np.where(np.isnan(errors), 0, errors))
+    ratios = dict(zip((t.name for t in model.tensors), totals, strict=True))
     ratios = {name: ratio for name, ratio in ratios.items() if not np.isnan(ratio)}
     given: dict[str, float] = {}
     for node in graph.operators:

@@ -23,6 +23,13 @@ class Observation(NamedTuple):
     """The (sample, column) pairs whose reductions met NaN, an infinity, -FLT_MAX or nothing."""
     values: Callable[[int, int], NDArray[Any]]
     """One sample's values in one column. They last only until the next observation."""
+    columns: Mapping[int, int] | None = None
+    """For one run of one subgraph: its own columns, each with its place in the extremes."""
+    continues: bool = False
+    """Whether that run belongs to the same sample as the observation before."""
+
+    def has(self, column: int) -> bool:
+        return self.columns is None or column in self.columns
 
 
 class Variable(NamedTuple):

@@ -47,7 +47,8 @@ def name_tensors(runs: Runs, label: str, model: Model) -> Runs:
     if not runs.named:
         # onert adds a copying operator, and a record of it, for each output that needs one.
         copies = range(model.operators, model.operators + model.copied_outputs)
-        own = [t for t in runs.tensors if t.key.kind != "op" or t.key.position not in copies]
+        added = {TensorKey(0, 0, "op", position) for position in copies}
+        own = [tensor for tensor in runs.tensors if tensor.key not in added]
         runs = with_tensors(runs, own)
     reference = blank_runs(model.tensors, [0], model_digest=model.digest)
     reference.minima[0] = [np.nan if t.op_type in _SKIPPED_BY_ONERT else 0 for t in model.tensors]
@@ -75,7 +76,8 @@ def _difference(first: Runs, first_label: str, second: Runs, second_label: str) 
             return ""
         return f"the digests are {first.model_digest[:12]} and {second.model_digest[:12]}"
     if first.named and second.named:
-        odd = {t.key for t in first.tensors} ^ {t.key for t in second.tensors}
+        ours, theirs = ({tensor.key for tensor in side.tensors} for side in (first, second))
+        odd = _where_both_went(ours ^ theirs, ours, theirs)
         return f"only one has {listing(sorted(odd))}" if odd else ""
     for label, extra in (
         (first_label, _unexplained(first, second)),
@@ -94,13 +96,22 @@ def _unexplained(runs: Runs, other: Runs) -> list[TensorKey]:
         return []
     if other.named:
         return sorted(extra)
+    extra = _where_both_went(extra, ours, theirs)
     unobserved = np.asarray(np.isnan(runs.minima).any(axis=0))
     extra -= {t.key.entry for t, gap in zip(runs.tensors, unobserved, strict=True) if gap}
-    if theirs <= ours:
+    if not _where_both_went(theirs - ours, ours, theirs):
         # A hole among the keys is an unobserved tensor; a shorter list is a smaller model.
-        last = max(theirs)
-        extra = {key for key in extra if key > last}
+        last = {key[:2]: key for key in sorted(theirs)}
+        extra = {key for key in extra if key > last.get(key[:2], min(theirs))}
     return sorted(extra)
+
+
+def _where_both_went(
+    keys: set[TensorKey], ours: set[TensorKey], theirs: set[TensorKey]
+) -> set[TensorKey]:
+    """A whole subgraph may be missing from runs that never entered it."""
+    shared = {key.subgraph for key in ours} & {key.subgraph for key in theirs}
+    return {key for key in keys if key.model or key.subgraph in shared}
 
 
 def with_tensors(runs: Runs, tensors: Sequence[Tensor]) -> Runs:

@@ -9,9 +9,9 @@ import numpy as np
 
 from calispan.tasks.core.errors import CalispanError, file_errors
 from calispan.tasks.core.ranges import Ranges
+from calispan.tasks.core.scales import scale_and_zero_point
 from calispan.tasks.core.tensors import Tensor, TensorKey
 from calispan.tasks.methods import DTYPES
-from calispan.tasks.methods.scales import scale_and_zero_point
 
 FORMAT, VERSION = "calispan-ranges", 1
 

@@ -10,7 +10,7 @@ from typing import Any
 from calispan.tasks.core.edits import SMOOTHED
 from calispan.tasks.core.errors import CalispanError, file_errors, listing
 from calispan.tasks.core.graph import Graph
-from calispan.tasks.core.recipe import FLOAT, PRECISIONS, STEPS, Decision, Recipe
+from calispan.tasks.core.recipe import DTYPES, FLOAT, PRECISIONS, STEPS, Decision, Recipe
 
 FORMAT, VERSION = "calispan-recipe", 1
 _SETTINGS = {
@@ -31,7 +31,7 @@ class _MistakeError(Exception):
 def encode(recipe: Recipe, graph: Graph) -> bytes:
     """With one line for each tensor, so that it is easy to search and to compare."""
     rows = []
-    for name in (*graph.inputs, *graph.makers):
+    for name in (*graph.sources, *graph.makers):
         row: dict[str, Any] = {"name": name}
         row["op_type"] = graph.makers[name].op_type if name in graph.makers else "INPUT"
         row |= _decided("precision", recipe.operators.get(name))
@@ -79,7 +79,7 @@ def _decode(document: Any) -> Recipe:
         )
     _check_keys(document, ("format", "version", *_SETTINGS, "steps", "io", "tensors"), "the recipe")
     settings = {key: _field(document, key, kind, "the recipe") for key, kind in _SETTINGS.items()}
-    settings["dtype"] = _decision(document, "dtype", PRECISIONS[:2], "the recipe").dtype
+    settings["dtype"] = _decision(document, "dtype", DTYPES, "the recipe").dtype
     ranges, operators = {}, {}
     for name, row in _rows(document, "tensors", _FIELDS).items():
         if "precision" in row:
@@ -92,7 +92,7 @@ def _decode(document: Any) -> Recipe:
                 )
             ranges[name] = (low, high)
     ends = {
-        name: _decision(row, "type", (*PRECISIONS, "uint8"), f"'{name}' under io")
+        name: _decision(row, "type", PRECISIONS, f"'{name}' under io")
         for name, row in _rows(document, "io", ("name", "type", "why")).items()
     }
     listed = _rows(document, "steps", ("name", "gain_db"))

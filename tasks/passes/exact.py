@@ -25,7 +25,7 @@ def steering_tensors(graph: Graph) -> set[str]:
 
 def unmoved_tensors(graph: Graph) -> set[str]:
     """Those that no input's values reach: constants, and what is computed from shapes."""
-    moved = set(graph.inputs)
+    moved = set(graph.sources)
     for operator in graph.operators:
         if operator.kind is not Kind.MEASURE and moved.intersection(operator.inputs):
             moved.update(operator.outputs)

@@ -16,6 +16,7 @@ from calispan.tasks.passes.masks import mask_values, masked_tensors
 
 NO_INTEGER_FORM = "the quantizer has no integer form of it"
 NO_SIGNAL = "it holds no signal"
+UNENTERED = "no sample entered its subgraph"
 _EXACT = "it handles shapes, indices or scales, which must stay exact"
 _UNFIT = "it touches a range that no scale can cover"
 
@@ -47,6 +48,7 @@ def decide_operators(
     quantizes: Callable[[Operator], bool],
     unfit: Collection[str],
     integer_only: bool,
+    unentered: Collection[int] = (),
 ) -> dict[str, Decision]:
     """With `integer_only`, masks and wide ranges are quantized too, and measurement judges that."""
     steering, unmoved = steering_tensors(graph), unmoved_tensors(graph)
@@ -54,6 +56,10 @@ def decide_operators(
 
     def decide(operator: Operator) -> Decision:
         touched = graph.floats(operator.inputs + operator.outputs)
+        if operator.subgraph in unentered:
+            return Decision(FLOAT, UNENTERED)
+        if operator.kind is Kind.CALL:
+            return Decision(FLOAT, "the tensors that enter and leave a subgraph are floats")
         if steering.intersection(operator.outputs):
             return Decision(FLOAT, _EXACT)
         if any(graph.type_of(name).dtype == "float64" for name in touched):
@@ -73,7 +79,9 @@ def decide_operators(
     }
 
 
-def decide_ends(graph: Graph, dtype: str, unfit: Collection[str]) -> dict[str, Decision]:
+def decide_ends(
+    graph: Graph, dtype: str, unfit: Collection[str], unentered: Collection[int] = ()
+) -> dict[str, Decision]:
     """The types of the inputs and outputs, unless the user names one."""
     steering, masks = steering_tensors(graph), masked_tensors(graph)
 
@@ -84,7 +92,8 @@ def decide_ends(graph: Graph, dtype: str, unfit: Collection[str]) -> dict[str, D
             return Decision(FLOAT, "no scale can cover its range")
         return Decision(dtype)
 
-    ends = (name for name in graph.inputs + graph.outputs if name not in graph.constants)
+    entries = (x for number, x in graph.scopes.items() if x.is_entry and number not in unentered)
+    ends = (name for x in entries for name in x.inputs + x.outputs if name not in graph.constants)
     return {name: decide(name) for name in ends if graph.type_of(name).dtype == FLOAT}
 
 

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from calispan.tasks.core.blas import one_thread
 from calispan.tasks.core.grid import weight_limit
 from calispan.tasks.core.layers import as_stored
+from calispan.tasks.core.scales import unsigned_grid
 from calispan.tasks.passes.rescaling import Rescaling, Vector
 from calispan.tasks.statistics.gram import Moments
 
@@ -26,7 +27,7 @@ _COLUMNS_AT_ONCE, _MOST_VALUES_AT_ONCE = 32, 2**22
 class Rounding(NamedTuple):
     correction: Vector
     """What to add to the bias."""
-    steps: NDArray[np.int8]
+    steps: NDArray[np.signedinteger[Any]]
     """The compensated weights, as a matrix. Empty, if each is left to go to its nearest step."""
     scales: NDArray[np.float32]
 
@@ -39,7 +40,7 @@ class OnGrid:
     """
 
     axes: tuple[int, int]
-    steps: NDArray[np.int8]
+    steps: NDArray[np.signedinteger[Any]]
     scales: NDArray[np.float32]
 
     def __call__(self, weights: NDArray[Any]) -> NDArray[Any]:
@@ -47,12 +48,20 @@ class OnGrid:
 
 
 def round_layer(
-    matrix: NDArray[Any], moments: Moments, rescaling: Rescaling, bits: int, compensate: bool
+    matrix: NDArray[Any],
+    moments: Moments,
+    rescaling: Rescaling,
+    bits: int,
+    compensate: bool,
+    unsigned: bool = False,
 ) -> Rounding:
-    """`matrix` and `moments` are from before the rescaling."""
-    limit, taps = weight_limit(bits), matrix.shape[2]
+    """`matrix` and `moments` are from before the rescaling. `unsigned` is ONE's uint8 scheme."""
+    limits, taps = (-weight_limit(bits), weight_limit(bits)), matrix.shape[2]
     weights = np.array(rescaling.matrix(matrix), np.float32, order="C").reshape(len(matrix), -1)
-    scales = np.maximum(weights.max(axis=1), -weights.min(axis=1)) / np.float32(limit)
+    scales = np.maximum(weights.max(axis=1), -weights.min(axis=1)) / np.float32(limits[1])
+    if unsigned:
+        _, scales[:], zero = unsigned_grid(weights.min(), weights.max())
+        limits = -zero, 255 - zero
     weights /= np.where(scales > 0, scales, 1)[:, np.newaxis]
     groups, blocks, width = moments.means.shape
     entries = weights.shape[1]
@@ -66,7 +75,10 @@ def round_layer(
     factors = by_entry(rescaling.inputs, 1)
     means = (moments.means - by_entry(rescaling.shift, 0)) / factors
     grouped = weights.reshape(groups, -1, entries)
-    steps, correction = np.empty(grouped.shape, np.int8), np.zeros(grouped.shape[:2])
+    steps, correction = (
+        np.empty(grouped.shape, np.int16 if unsigned else np.int8),
+        np.zeros(grouped.shape[:2]),
+    )
     with one_thread():
         for block in range(blocks):
             columns = slice(block * width, min(entries, (block + 1) * width))
@@ -76,7 +88,7 @@ def round_layer(
             if compensate:
                 covariances = moments.covariances(block)[:, :count, :count]
                 covariances /= own[:, :, np.newaxis] * own[:, np.newaxis]
-                rounded = partial(_compensated, *_feedback(covariances), limit)
+                rounded = partial(_compensated, *_feedback(covariances), limits)
             step = max(1, _MOST_VALUES_AT_ONCE // (groups * count))
             for start in range(0, grouped.shape[1], step):
                 rows = slice(start, start + step)
@@ -104,12 +116,16 @@ def _feedback(covariances: Vector) -> tuple[NDArray[np.intp], NDArray[np.float32
 
 
 def _compensated(
-    order: NDArray[np.intp], feedback: NDArray[np.float32], limit: int, exact: NDArray[np.float32]
+    order: NDArray[np.intp],
+    feedback: NDArray[np.float32],
+    limits: tuple[int, int],
+    exact: NDArray[np.float32],
 ) -> NDArray[np.float32]:
     """`exact` is groups by outputs by inputs, in steps."""
     groups = np.arange(len(order))[:, np.newaxis]
     wanted = np.ascontiguousarray(exact.swapaxes(1, 2)[groups, order])
-    pinned = np.abs(wanted) > limit - 1e-3
+    slack = 0.5 if sum(limits) else 1e-3  # An unsigned grid's ends are rounded themselves.
+    pinned = (wanted < limits[0] + slack) | (wanted > limits[1] - slack)
     errors = np.zeros_like(wanted)
     for start in range(0, wanted.shape[1], _COLUMNS_AT_ONCE):
         batch = slice(start, start + _COLUMNS_AT_ONCE)
@@ -119,7 +135,7 @@ def _compensated(
                 targets[:, i - start] + (feedback[:, i : i + 1, start:i] @ errors[:, start:i])[:, 0]
             )
             np.copyto(target, wanted[:, i], where=pinned[:, i])
-            errors[:, i] = wanted[:, i] - np.rint(target).clip(-limit, limit)
+            errors[:, i] = wanted[:, i] - np.rint(target).clip(*limits)
     rounded = np.empty_like(wanted)
     rounded[groups, order] = np.rint(wanted - errors)
     return rounded.swapaxes(1, 2)

@@ -19,6 +19,7 @@ def worth_quantizing(graph: Graph) -> set[str]:
     time. Elsewhere, residual sums, norms and softmaxes lose much in int8 and gain little.
     """
     layers = {op.name for op in graph.operators if op.kind in _LAYERS and graph.layer(op)}
+    layers.update(op.name for op in graph.operators if op.kind is Kind.RECURRENT)
     integer: set[str] = set()  # The tensors that a convolution's integers can reach.
     carriers = []
     for operator in graph.operators:

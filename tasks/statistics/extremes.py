@@ -32,7 +32,7 @@ class Extremes:
     def collector(
         cls, tensors: Sequence[Tensor], graph: Callable[[], Graph | None]
     ) -> "_Collector":
-        return _Collector()
+        return _Collector(len(tensors))
 
     @classmethod
     def merged(cls, parts: Sequence[Self]) -> Self:
@@ -79,29 +79,45 @@ class Extremes:
 
 
 class _Collector:
-    def __init__(self) -> None:
+    def __init__(self, tensors: int) -> None:
+        self._tensors = tensors
         self._minima: list[NDArray[np.float32]] = []
         self._maxima: list[NDArray[np.float32]] = []
-        self._corrections: dict[tuple[int, int], Sequence[float]] = {}
+        self._counts: dict[tuple[int, int], NDArray[np.int64]] = {}
         self._rows = 0
 
     def add(self, observation: Observation) -> None:
-        self._minima.append(observation.minima)
-        self._maxima.append(observation.maxima)
+        minima, maxima, columns = observation.minima, observation.maxima, observation.columns
+        self._rows += 0 if observation.continues else observation.samples
+        if observation.doubtful:
+            minima, maxima = minima.copy(), maxima.copy()
         for sample, column in observation.doubtful:
-            exact = exact_extremes(observation.values(sample, column))
-            self._corrections[self._rows + sample, column] = exact
-        self._rows += observation.samples
+            place = sample, columns[column] if columns else column
+            minima[place], maxima[place], *counts = exact_extremes(
+                observation.values(sample, column)
+            )
+            cell = self._rows - observation.samples + sample, column
+            self._counts[cell] = np.add(counts, self._counts.get(cell, 0))
+        for rows, found, widen in (
+            (self._minima, minima, np.fmin),
+            (self._maxima, maxima, np.fmax),
+        ):
+            if columns is None:
+                rows.append(found)
+                continue
+            if not observation.continues:
+                rows.append(np.full((1, self._tensors), np.nan, np.float32))
+            widen.at(rows[-1][0], list(columns), found[0])
 
     def drain(self) -> Extremes:
         ends = {"min": np.concatenate(self._minima), "max": np.concatenate(self._maxima)}
         found = Extremes.from_state(ends)
-        for cell, exact in self._corrections.items():
-            for name, value in zip(_TABLES, exact, strict=True):
-                found.tables[name][cell] = value
+        for cell, counts in self._counts.items():
+            for name, count in zip(_COUNTS, counts, strict=True):
+                found.tables[name][cell] = min(count, np.iinfo(np.int32).max)
         for table in ends.values():
             table += 0  # Turns -0.0 into 0.0: which of them a reduction gives depends on its order.
-        self._minima, self._maxima, self._corrections, self._rows = [], [], {}, 0
+        self._minima, self._maxima, self._counts, self._rows = [], [], {}, 0
         return found
 
 

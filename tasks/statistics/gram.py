@@ -175,8 +175,7 @@ class _Collector:
     def add(self, observation: Observation) -> None:
         for sample in range(observation.samples):
             for column, patches, name in self._inputs:
-                values = observation.values(sample, column)
-                if values.size:
+                if observation.has(column) and (values := observation.values(sample, column)).size:
                     seed = zlib.crc32(values.flat[:: 1 + values.size // 256].tobytes())
                     self._add(column, name, patches.of(values, PATCHES_PER_SAMPLE, seed))
 

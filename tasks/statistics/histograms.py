@@ -114,7 +114,7 @@ class _Collector:
 
     def add(self, observation: Observation) -> None:
         for sample in range(observation.samples):
-            for column in self._columns:
+            for column in filter(observation.has, self._columns):
                 self._counter.add(column, observation.values(sample, column))
 
     def drain(self) -> Histograms:

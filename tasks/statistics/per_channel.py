@@ -150,8 +150,9 @@ class _Collector:
 
     def add(self, observation: Observation) -> None:
         for sample in range(observation.samples):
-            for column, axis in enumerate(self._axes):
-                self._add(self._found[column], as_float32(observation.values(sample, column)), axis)
+            for column in filter(observation.has, range(len(self._axes))):
+                values = as_float32(observation.values(sample, column))
+                self._add(self._found[column], values, self._axes[column])
 
     def _add(self, found: dict[tuple[int, int], _Figures], values: NDArray[Any], axis: int) -> None:
         shape = values.shape

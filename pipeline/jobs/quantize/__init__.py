@@ -7,6 +7,7 @@ from typing import Any, Unpack
 
 from calispan.pipeline.execution.kept import open_kept
 from calispan.pipeline.execution.schedulers import open_scheduler
+from calispan.pipeline.jobs.quantize.feeds import fingerprint_of, open_feeds
 from calispan.pipeline.jobs.quantize.request import Request, by_name, named_method, patterns
 from calispan.pipeline.jobs.quantize.result import Quantization
 from calispan.pipeline.jobs.quantize.stages import make_model
@@ -25,7 +26,7 @@ from calispan.tasks.core.errors import CalispanError
 from calispan.tasks.core.goal import Goal
 from calispan.tasks.core.model import Model
 from calispan.tasks.core.recipe import SELECTION, Recipe
-from calispan.tasks.datasets import DataLike, open_dataset
+from calispan.tasks.datasets import DataLike
 from calispan.tasks.formats import recipe_json
 from calispan.tasks.formats.labels import LabelsLike
 from calispan.tasks.methods import ClippingOptions
@@ -36,6 +37,7 @@ def quantize(
     model: ModelLike,
     output: PathArg,
     *,
+    signature: str | None = None,
     method: str = "auto",
     dtype: str = "int8",
     weight_bits: int | None = None,
@@ -62,20 +64,22 @@ def quantize(
     """Calibrate a model, quantize it, and verify it. A ruined model is repaired, or refused.
 
     Args:
-        data: A Dataset, or anything that `open_dataset` takes.
-        model: A float .tflite or .onnx model.
+        data: A Dataset, or anything that `open_dataset` takes. For a model with several
+            signatures, a dictionary with such data under the name of each.
+        model: A float .tflite, .circle or .onnx model.
         output: The quantized model, in the same format.
+        signature: The entry point that the data feeds, if not the model's first subgraph.
         method: One of `estimate_ranges`, or "auto", which chooses among them and then tunes
             the model, keeping each step that measures better on held-out samples.
-        dtype: The activations' type: "int8" or "int16".
+        dtype: The activations' type: "int8" or "int16"; or, for .circle, ONE's own "uint8".
         weight_bits: 7 or 8. The default is 7 for ONNX with int8 activations, since 8 can overflow
             on x86 processors without VNNI, and 8 otherwise.
         corrections: The (min, max) to give some tensors instead, by name or key.
         keep_float: Operators to leave in float, by their output's name, a glob or their type.
         keep_int16: Operators to give 16-bit activations, likewise.
         integer_only: Leave no operator in float, and fail if that cannot be done.
-        io: The type of a .tflite's inputs and outputs: "int8", "uint8" or "float32". By default
-            it is `dtype`, and repair may change it.
+        io: The type of a .tflite's or .circle's inputs and outputs: "int8", "uint8" or "float32".
+            By default it is `dtype`, and repair may change it.
         repair: If false, a ruined model is written as it is, with a warning.
         min_sqnr: Decibels that every output must reach on held-out samples. The fewest layers
             are given more precision to get there.
@@ -97,13 +101,13 @@ def quantize(
         options: Those of the named method, as in `estimate_ranges`.
     """
     named = named_method(method, dtype, options)
-    model = load_model(model)
+    model = load_model(model, signature=signature)
     backend = backend_for(model.format)
-    backend.check_quantizable(model)
     stored = (
         None if recipe is None else _read_recipe(Path(recipe), model, method, dtype, weight_bits)
     )
     dtype = stored.dtype if stored else dtype
+    backend.check_quantizable(model, dtype)
     default_bits = stored.weight_bits if stored else backend.weight_bits(dtype)[0]
     request = Request(
         model,
@@ -118,8 +122,9 @@ def quantize(
         Goal(repair, min_sqnr, max_drop),
         tuned_float is not None,
     )
-    dataset = open_dataset(data, model)
-    judge = judge_for(dataset, labels, metric, request.goal)
+    feeds = open_feeds(data, model)
+    inputs = [path for feed in feeds for path in job_inputs(feed.dataset, model)]
+    judge = judge_for(feeds[0].dataset, labels, metric, request.goal)
     require_suffix(output, (f".{model.format}",), f"the quantized model is a .{model.format} file")
     paths = [Path(output)]
     if save_recipe is not None:
@@ -128,18 +133,17 @@ def quantize(
     if tuned_float is not None:
         require_suffix(tuned_float, (f".{model.format}",), "the tuned model keeps its format")
         paths += tuned_float_paths(model, Path(tuned_float))
-    targets = checked_outputs(paths, overwrite, list(job_inputs(dataset, model)))
+    targets = checked_outputs(paths, overwrite, inputs)
 
     with ExitStack() as stack:
         where, kept = stack.enter_context(open_scheduler(scheduler, workers)), None
         if runs is not None and (not stored or stored.steps.keys() - {SELECTION}):
-            fingerprint = dataset.fingerprint() | {"model": model.digest}
             kept = stack.enter_context(
-                open_kept(runs, "quantize", fingerprint, job_inputs(dataset, model))
+                open_kept(runs, "quantize", fingerprint_of(feeds, model), inputs)
             )
         made = make_model(
             request,
-            dataset,
+            feeds,
             judge,
             (stored, str(recipe)) if stored else None,
             where,

@@ -4,6 +4,8 @@ import math
 import shlex
 from dataclasses import replace
 
+import numpy as np
+
 from calispan.pipeline.execution.executor import execute
 from calispan.pipeline.jobs.quantize.request import Request
 from calispan.pipeline.jobs.quantize.trials import Trial, Trials
@@ -49,7 +51,7 @@ def _why_ignored(
         ):
             return ""
         return f"{maker.op_type if maker else 'its reader'} fixes that range, or takes its input's"
-    if name not in graph.inputs and not maker:
+    if name not in graph.sources and not maker:
         return "it holds weights, whose range follows from their values"
     if name in built.integer:
         return "the activation after it is fused into it. Set that one's range instead"
@@ -58,12 +60,13 @@ def _why_ignored(
 
 def _remedy(trials: Trials, recipe: Recipe, built: Built) -> str:
     """One pass names the likely culprits. Measuring each one's harm takes a build for each."""
-    few, prepared = trials.on_fewer(_SAMPLES_TO_RANK), trials.tuned_float(recipe)
-    job = ranking_job(
-        few.dataset, prepared, derived(prepared.model, built.content), trials.where, centred=True
-    )
-    job = replace(job, chunk_size=len(few.dataset))
-    rows = rank_tensors(execute(job, trials.where)["errors"], prepared.model, read_graph(prepared))
+    prepared, errors = trials.tuned_float(recipe), []
+    models = prepared, derived(prepared.model, built.content)
+    for feed in trials.on_fewer(_SAMPLES_TO_RANK).feeds:
+        exact, quantized = map(feed.into, models)
+        job = ranking_job(feed.dataset, exact, quantized, trials.where, centred=True)
+        errors.append(execute(replace(job, chunk_size=len(feed.dataset)), trials.where)["errors"])
+    rows = rank_tensors(np.concatenate(errors), prepared.model, read_graph(prepared))
     ranked = (row["name"].removesuffix(EQUALISED) for row in rows)
     names = [name for name in ranked if name in built.integer][:_MOST_NAMED]
     flag = "--keep-int16" if recipe.integer_only else "--keep-float"

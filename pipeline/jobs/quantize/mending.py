@@ -127,7 +127,10 @@ class Mender:
         recipe = recipe.deciding(Decision(FLOAT, backend.WHY_PASSED_OVER), passed_over)
         trial = trial._replace(recipe=recipe)
         if recipe.integer_only:
-            self._check_integer_only(recipe)
+            rounding = Decision(FLOAT, "its integer kernel takes and gives floats")
+            self._check_integer_only(
+                recipe.deciding(rounding, trial.built.dynamic if trial.built else ())
+            )
         if not self._enough_integer(trial, asked=True):
             raise self.refusal(f"nothing can be quantized. {_reasons(graph, recipe)}")
         assert trial.scores

@@ -6,7 +6,7 @@ from difflib import get_close_matches
 
 import numpy as np
 
-from calispan.pipeline.jobs.quantize.request import Request
+from calispan.pipeline.jobs.quantize.request import Request, prepared_names
 from calispan.tasks.backends import backend_for
 from calispan.tasks.core.edits import SMOOTHED
 from calispan.tasks.core.errors import CalispanError, listing
@@ -15,9 +15,11 @@ from calispan.tasks.core.model import Model
 from calispan.tasks.core.ranges import Ranges, correct
 from calispan.tasks.core.recipe import FLOAT, SELECTION, Decision, Recipe
 from calispan.tasks.core.runs import Runs
+from calispan.tasks.core.subgraphs import unentered_subgraphs
 from calispan.tasks.methods import MinMax
 from calispan.tasks.methods.estimate import estimate
 from calispan.tasks.passes.precisions import (
+    UNENTERED,
     decide_ends,
     decide_operators,
     matching,
@@ -40,6 +42,8 @@ def drafted(request: Request, graph: Graph, runs: Runs, held_out: bool) -> Recip
         else unfit_tensors(runs, whole)
     )
 
+    missed = unentered_subgraphs(runs.tensors, runs.observed)
+
     def quantizes(operator: Operator) -> bool:
         forced = request.integer_only and backend.counts_as_float(operator)
         return forced or backend.quantizes(operator)
@@ -49,8 +53,10 @@ def drafted(request: Request, graph: Graph, runs: Runs, held_out: bool) -> Recip
         dtype=request.dtype,
         weight_bits=request.weight_bits,
         ranges=ranges,
-        operators=decide_operators(graph, request.dtype, quantizes, unfit, request.integer_only),
-        ends=decide_ends(graph, request.dtype, unfit) if backend.INTEGER_ENDS else {},
+        operators=decide_operators(
+            graph, request.dtype, quantizes, unfit, request.integer_only, missed
+        ),
+        ends=decide_ends(graph, request.dtype, unfit, missed) if backend.INTEGER_ENDS else {},
         integer_only=request.integer_only,
         held_out=held_out,
         model_digest=request.model.digest,
@@ -60,7 +66,11 @@ def drafted(request: Request, graph: Graph, runs: Runs, held_out: bool) -> Recip
 
 def selective(recipe: Recipe, selected: Collection[str]) -> Recipe:
     """With only the selected operators quantized, beside any that the user named."""
-    left_out = (x for x, (_, why) in recipe.operators.items() if x not in selected and why != ASKED)
+    left_out = (
+        x
+        for x, (_, why) in recipe.operators.items()
+        if x not in selected and why not in (ASKED, UNENTERED)
+    )
     return replace(recipe.deciding(Decision(FLOAT, LEFT_OUT), left_out), steps={SELECTION: None})
 
 
@@ -77,7 +87,7 @@ def given(
 ) -> tuple[Recipe, Ranges]:
     """A user's recipe, checked against the model, and with the flags' changes made to it."""
     for name in {x.removesuffix(SMOOTHED) for x in (*recipe.ranges, *recipe.operators)} - {
-        *graph.inputs,
+        *graph.sources,
         *graph.makers,
     }:
         close = get_close_matches(name, list(graph.makers))
@@ -114,7 +124,8 @@ def given(
 
 def check_patterns(request: Request, graph: Graph) -> tuple[set[str], set[str]]:
     """The operators to keep in int16, and those to keep in float."""
-    keys = {str(tensor.key): tensor.name for tensor in request.model.tensors}
+    named = request.keep_int16 or request.keep_float
+    keys = {str(key): name for key, name in prepared_names(request.model).items()} if named else {}
     return (
         matching(graph, request.keep_int16, keys, "--keep-int16"),
         matching(graph, request.keep_float, keys, "--keep-float"),
@@ -138,6 +149,7 @@ def _check_ranges(recipe: Recipe, graph: Graph) -> None:
     quantized = (op for op in graph.operators if recipe.precision(op.name) != FLOAT)
     needed = {name for name, end in recipe.ends.items() if end.dtype != FLOAT}
     needed.update(name for op in quantized for name in graph.floats(op.inputs + op.outputs))
+    needed &= {*graph.sources, *graph.makers}  # A recurrent cell's state has no range.
     if lacking := sorted(needed - recipe.ranges.keys() - graph.constants.keys()):
         raise CalispanError(
             f"There is no finite range for {listing(lacking)}, so that cannot be quantized. "

@@ -3,12 +3,13 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from calispan.tasks.backends import backend_for
+from calispan.tasks.backends import backend_for, read_graph, with_content
 from calispan.tasks.core.errors import CalispanError, one_of
 from calispan.tasks.core.goal import Goal
 from calispan.tasks.core.model import Model
-from calispan.tasks.core.recipe import FLOAT, IO_TYPES, Ends
+from calispan.tasks.core.recipe import DTYPES, FLOAT, IO_TYPES, Ends
 from calispan.tasks.core.selection import find_tensor
+from calispan.tasks.core.tensors import TensorKey
 from calispan.tasks.methods import METHODS, ClippingOptions, Method, owners_of
 from calispan.tasks.methods.candidates import method_for
 
@@ -43,6 +44,10 @@ class Request:
                 f"{model.label}: a .{model.format} model keeps its float inputs and outputs. "
                 "Leave --io out."
             )
+        if self.dtype == "uint8" and self.keep_int16:
+            raise CalispanError(
+                "No kernel goes between uint8 and int16. Use --keep-float, or --dtype int8."
+            )
         if self.integer_only and self.keep_float:
             raise CalispanError(
                 "--integer-only and --keep-float contradict each other. Use --keep-int16 instead."
@@ -51,7 +56,7 @@ class Request:
 
 def named_method(method: str, dtype: str, options: ClippingOptions) -> Method | None:
     one_of("method", method, ("auto", *METHODS))
-    one_of("dtype", dtype, ("int8", "int16"))
+    one_of("dtype", dtype, DTYPES)
     tuned = [name for name, value in options.items() if value is not None and owners_of(name)]
     if method == "auto" and tuned:
         raise CalispanError(f"auto tries each method as it is. Choose one to set {min(tuned)}.")
@@ -60,10 +65,18 @@ def named_method(method: str, dtype: str, options: ClippingOptions) -> Method | 
 
 
 def by_name(model: Model, corrections: Mapping[str, Ends] | None) -> dict[str, Ends]:
-    return {
-        model.tensors[find_tensor(model.tensors, name)].label: ends
-        for name, ends in (corrections or {}).items()
-    }
+    if not corrections:
+        return {}
+    tensors = [model.tensors[find_tensor(model.tensors, name)] for name in corrections]
+    names = prepared_names(model)
+    return {names[t.key]: ends for t, ends in zip(tensors, corrections.values(), strict=True)}
+
+
+def prepared_names(model: Model) -> Mapping[TensorKey, str]:
+    """What each tensor is called once the model is prepared, where no name is repeated."""
+    names = {tensor.key: tensor.name for tensor in model.tensors}
+    plain = not model.subgraphs and len(set(names.values()) - {""}) == len(names)
+    return names if plain else read_graph(with_content(model)).keyed
 
 
 def patterns(given: str | Iterable[str]) -> tuple[str, ...]:

@@ -88,7 +88,7 @@ def summarise(
     return Quantization(
         replace(ranges, method=recipe.label),
         {trial.recipe.label: trial.scores for trial in ranked if trial.scores},
-        tuple(tuning.trials.dataset.samples),
+        tuple(tuning.trials.feeds[0].dataset.samples),
         held_out,
         size=len(built.content),
         float_size=sum(path.stat().st_size for path in (model.path, *model.weight_files)),

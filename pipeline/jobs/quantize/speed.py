@@ -19,7 +19,7 @@ def measure_speed(float_model: Loaded, quantized: Loaded, dataset: Dataset) -> f
     floats = [i for i, tensor in enumerate(sample.tensors) if tensor.dtype.kind == "f"]
     backend = backend_for(float_model.model.format)
     sessions = [
-        open_session(backend.float_view(x, floats, ()).loaded, Probes())
+        open_session(backend.float_view(x, floats, ()).loaded, Probes(as_stored=x is quantized))
         for x in (float_model, quantized)
     ]
     quickest, deadline = [float("inf")] * 2, time.perf_counter() + _SECONDS

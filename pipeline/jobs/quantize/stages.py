@@ -1,5 +1,6 @@
 """The stages of `quantize`, in order."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from calispan.pipeline.jobs.quantize.calibrating import (
     divide,
     some_to_score,
 )
+from calispan.pipeline.jobs.quantize.feeds import Feed, sampled
 from calispan.pipeline.jobs.quantize.mending import Mender
 from calispan.pipeline.jobs.quantize.preparing import with_plain_weights
 from calispan.pipeline.jobs.quantize.recipes import check_patterns, drafted, given, selective
@@ -22,15 +24,13 @@ from calispan.pipeline.jobs.quantize.trials import Trial, Trials, merit
 from calispan.pipeline.jobs.quantize.tuned_float import tuned_float_files
 from calispan.pipeline.jobs.quantize.tuner import STATISTICS, Tuner
 from calispan.pipeline.jobs.quantize.tuning import Tuning
-from calispan.tasks.backends import derived, prepare
-from calispan.tasks.chunk.running import sample_tensors
+from calispan.tasks.backends import backend_for, derived, prepare
 from calispan.tasks.chunk.score import Judge
 from calispan.tasks.core.costs import Costs, measure_costs, open_shapes
-from calispan.tasks.core.errors import CalispanError, plural, warn
+from calispan.tasks.core.errors import CalispanError, log, plural, warn
 from calispan.tasks.core.graph import Graph, Kind
 from calispan.tasks.core.memory import release_memory
 from calispan.tasks.core.model import Loaded
-from calispan.tasks.core.parts import output_parts
 from calispan.tasks.core.recipe import SELECTION, Recipe
 from calispan.tasks.datasets.dataset import Dataset
 from calispan.tasks.formats import recipe_json
@@ -51,7 +51,7 @@ class Made(NamedTuple):
 
 def make_model(
     request: Request,
-    dataset: Dataset,
+    feeds: Sequence[Feed],
     judge: Judge,
     stored: tuple[Recipe, str] | None,
     where: Scheduler,
@@ -60,15 +60,17 @@ def make_model(
 ) -> Made:
     """`stored` is a recipe to follow, with its file's name."""
     model, followed = request.model, stored[0] if stored else None
-    hold_out = _holds_out(request, dataset, followed)
-    prepared, graph = with_plain_weights(prepare(model, request.dtype), dataset)
+    hold_out = _holds_out(request, min((feed.dataset for feed in feeds), key=len), followed)
+    prepared, graph = with_plain_weights(prepare(model, request.dtype), feeds)
     release_memory(prepared)
     check_patterns(request, graph)
     costs = measure_costs(
         graph,
-        {x: v.shape for x, v in sample_tensors(prepared, dataset, open_shapes(graph)).items()},
+        {x: v.shape for x, v in sampled(prepared, feeds, open_shapes(graph)).items()},
     )
-    calibration, scoring = divide(dataset) if hold_out else (dataset, some_to_score(dataset))
+    calibration, scoring = zip(
+        *(divide(x) if hold_out else (x, some_to_score(x)) for x in feeds), strict=True
+    )
     tunes = (
         bool(followed.steps.keys() - {SELECTION}) if followed else hold_out and not request.method
     )
@@ -81,13 +83,11 @@ def make_model(
             *(STATISTICS if tunes else ()),
         )
         runs = Calibrator(model, prepared, where, progress, kept).record(
-            dataset, statistics, hold_out
+            feeds, statistics, hold_out
         )
     integer_only = request.integer_only or bool(followed and followed.integer_only)
     tuner = Tuner(prepared, graph, runs, integer_only, request.weight_bits, where, progress)
-    trials = Trials(
-        prepared, graph, scoring, judge._replace(parts=output_parts(graph)), where, tuner
-    )
+    trials = Trials(prepared, graph, scoring, judge, where, tuner)
     mender = Mender(request, trials, costs, progress)
 
     if stored:
@@ -99,7 +99,7 @@ def make_model(
         known = {
             x: ends
             for x, ends in request.corrections.items()
-            if x in (*graph.inputs, *graph.makers)
+            if x in (*graph.sources, *graph.makers)
         }
         candidates = make_candidates(runs, graph, methods, known)
         tuning = Tuning(request, trials, candidates, progress, thorough=_is_small(prepared))
@@ -111,7 +111,10 @@ def make_model(
     files = (
         tuned_float_files(trials, best.recipe, calibration, progress) if request.tuned_float else []
     )
-    speed = measure_speed(prepared, derived(model, best.built.content), dataset)
+    quantized = derived(model, best.built.content)
+    if caveat := backend_for(model.format).deployment_caveat(quantized):
+        log.info(caveat)
+    speed = measure_speed(feeds[0].into(prepared), feeds[0].into(quantized), feeds[0].dataset)
     result = summarise(request, tuning, best, costs, hold_out, speed)
     return Made(result, best.built.content, recipe_json.encode(best.recipe, graph), files)
 

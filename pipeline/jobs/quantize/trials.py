@@ -3,11 +3,12 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from calispan.pipeline.execution.executor import execute
 from calispan.pipeline.execution.job import Job
 from calispan.pipeline.execution.schedulers import Scheduler
+from calispan.pipeline.jobs.quantize.feeds import Feed
 from calispan.pipeline.jobs.quantize.tuner import Tuner
 from calispan.pipeline.jobs.scoring import scoring_job
 from calispan.tasks.backends import backend_for, derived
@@ -21,9 +22,9 @@ from calispan.tasks.core.goal import Goal
 from calispan.tasks.core.graph import Graph
 from calispan.tasks.core.memory import release_memory
 from calispan.tasks.core.model import Loaded
+from calispan.tasks.core.parts import output_parts
 from calispan.tasks.core.recipe import Recipe
-from calispan.tasks.core.scores import Scores
-from calispan.tasks.datasets.dataset import Dataset
+from calispan.tasks.core.scores import Scores, joined
 
 # A round holds all of its models, and a session of each, at once.
 _ROUND_BYTES, _MOST_IN_A_ROUND = 256 * 2**20, 64
@@ -55,15 +56,19 @@ class Trials:
     prepared: Loaded
     """The float model that they are built from, and scored against."""
     graph: Graph
-    dataset: Dataset
+    feeds: Sequence[Feed]
     judge: Judge
+    """Its metric is for the first feed."""
     where: Scheduler
     tuner: Tuner
 
     def on_fewer(self, count: int) -> "Trials":
         """On that many samples, spread over them all."""
-        step = -(-len(self.dataset) // count)
-        return replace(self, dataset=replace(self.dataset, samples=self.dataset.samples[::step]))
+        feeds = [
+            Feed(name, replace(data, samples=data.samples[:: -(-len(data) // count)]))
+            for name, data in self.feeds
+        ]
+        return replace(self, feeds=feeds)
 
     def tuned_float(self, recipe: Recipe) -> Loaded:
         """The float model after the recipe's steps that keep its function."""
@@ -77,18 +82,14 @@ class Trials:
 
     def keeps_function(self, recipe: Recipe) -> bool:
         """Whether that model gives what the original does. To spare memory, they run in turn."""
-        few = self.on_fewer(_SAMPLES_TO_CHECK).dataset
-        wanted = sample_outputs(self.prepared, few)
+        few = self.on_fewer(_SAMPLES_TO_CHECK).feeds
+        wanted = [sample_outputs(feed.into(self.prepared), feed.dataset) for feed in few]
         try:
-            found = sample_outputs(self.tuned_float(recipe), few)
+            tuned = self.tuned_float(recipe)
+            found = [sample_outputs(feed.into(tuned), feed.dataset) for feed in few]
         except CalispanError:
             return False
-        errors = [list(map(difference, *pair)) for pair in zip(wanted, found, strict=True)]
-        return not any(
-            any(x.misshapen for x in output)
-            or sum(x.noise for x in output) > _SAME_FUNCTION_NOISE * sum(x.signal for x in output)
-            for output in zip(*errors, strict=True)
-        )
+        return all(map(_agree, wanted, found))
 
     def one(self, recipe: Recipe) -> Trial:
         return next(self.run([recipe]))
@@ -112,16 +113,23 @@ class Trials:
                 results[position] = error
         release_memory(self.prepared)
         if models:
-            job = scoring_job(
-                self.dataset, self.prepared, list(models.values()), self.judge, self.where
-            )
-            results |= zip(models, execute(job, self.where, progress), strict=True)
+            scored = [self._scored(feed, list(models.values()), progress) for feed in self.feeds]
+            results |= zip(models, map(_joined, *scored), strict=True)
         for position, (recipe, each) in enumerate(zip(recipes, built, strict=True)):
             result, model = results[position], each if isinstance(each, Built) else None
             if isinstance(result, Scores):
                 yield Trial(recipe, model, result)
             else:
                 yield Trial(recipe, model, failure=str(result))
+
+    def _scored(
+        self, feed: Feed, models: Sequence[Loaded], progress: bool
+    ) -> list[Scores | CalispanError]:
+        reference = feed.into(self.prepared)
+        judge = self.judge if feed is self.feeds[0] else Judge(())
+        judge = judge._replace(parts=output_parts(self.graph, reference.model.entry))
+        job = scoring_job(feed.dataset, reference, list(map(feed.into, models)), judge, self.where)
+        return execute(job, self.where, progress)
 
     def _build(self, recipes: Sequence[Recipe], progress: bool) -> list[Built | CalispanError]:
         model = self.prepared.model
@@ -139,3 +147,18 @@ class Trials:
             needs_processes=long and backend_for(model.format).BUILDS_IN_PYTHON,
         )
         return execute(job, self.where, progress)
+
+
+def _agree(wanted: Sequence[Sequence[Any]], found: Sequence[Sequence[Any]]) -> bool:
+    """Each is samples by outputs."""
+    errors = [list(map(difference, *pair)) for pair in zip(wanted, found, strict=True)]
+    return not any(
+        any(x.misshapen for x in output)
+        or sum(x.noise for x in output) > _SAME_FUNCTION_NOISE * sum(x.signal for x in output)
+        for output in zip(*errors, strict=True)
+    )
+
+
+def _joined(*results: Scores | CalispanError) -> Scores | CalispanError:
+    failures = [each for each in results if isinstance(each, CalispanError)]
+    return failures[0] if failures else joined([x for x in results if isinstance(x, Scores)])

@@ -123,7 +123,7 @@ class Tuner:
             if rounds_all or op.kind not in (Kind.PRODUCT, Kind.LOOKUP)
             for x in op.outputs
         )
-        return {*made, *(self.graph.inputs if rounds_all and everything else ())}
+        return {*made, *(self.graph.sources if rounds_all and everything else ())}
 
     @cached_property
     def _columns(self) -> dict[str, int]:
@@ -173,10 +173,15 @@ class Tuner:
         key = list(self._smoothed(recipe)), id(equalised) if equalised.tensors else None, compensate
         if self._rounded[0] != key:
             self._rounded = None, {}
-            self._rounded = key, self._round(self._rescalings(recipe), compensate)
+            self._rounded = (
+                key,
+                self._round(self._rescalings(recipe), compensate, recipe.dtype == "uint8"),
+            )
         return self._rounded[1]
 
-    def _round(self, rescalings: Mapping[str, Rescaling], compensate: bool) -> dict[str, Rounding]:
+    def _round(
+        self, rescalings: Mapping[str, Rescaling], compensate: bool, unsigned: bool
+    ) -> dict[str, Rounding]:
         assert self.runs
         gram: Any = self.runs.statistics["gram"]
         rows = {
@@ -191,7 +196,7 @@ class Tuner:
             activity="Quantizing",
             rows=list(rows.values()),
             chunk_size=1,
-            work=partial(round_chunk, self.prepared.model, self.bits, compensate),
+            work=partial(round_chunk, self.prepared.model, self.bits, compensate, unsigned),
             merge=None,
             finish=partial(roundings, len(rows)),
             models=[self.prepared],

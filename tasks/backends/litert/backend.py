@@ -12,7 +12,7 @@ from calispan.tasks.core.errors import CalispanError, require
 from calispan.tasks.core.graph import Operator
 from calispan.tasks.core.model import Loaded, Model
 from calispan.tasks.core.ranges import Ranges, check_usable
-from calispan.tasks.core.recipe import Recipe
+from calispan.tasks.core.recipe import UINT8_IS_FOR_CIRCLE, Recipe
 
 MAY_ABORT = INTEGER_ENDS = BUILDS_IN_PYTHON = True
 WHY_PASSED_OVER = "the quantizer has no such integer form of it"
@@ -35,12 +35,9 @@ def export_ranges(ranges: Ranges, loaded: Loaded | None, to: str, profile_data: 
     return calibration_results.encode(ranges)
 
 
-def check_quantizable(model: Model) -> None:
-    if model.format == "circle":
-        raise CalispanError(
-            f"{model.label}: a .circle model is quantized by ONE. Run `calispan record`, then "
-            "`calispan ranges --to model`, and give the result to ONE's circle-quantizer."
-        )
+def check_quantizable(model: Model, dtype: str) -> None:
+    if dtype == "uint8" and model.format != "circle":
+        raise CalispanError(f"{model.label}: {UINT8_IS_FOR_CIRCLE}")
     require("ai_edge_quantizer", "quantize")
 
 
@@ -54,6 +51,12 @@ def quantizes(operator: Operator) -> bool:
 
 def counts_as_float(operator: Operator) -> bool:
     return True
+
+
+def deployment_caveat(quantized: Loaded) -> str:
+    from calispan.tasks.backends.litert import onert
+
+    return onert.caveat(quantized) if quantized.model.format == "circle" else ""
 
 
 def quantize(prepared: Loaded, edits: Edits, recipe: Recipe) -> Built:

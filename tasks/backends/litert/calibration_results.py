@@ -7,11 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from calispan.tasks.core.errors import CalispanError, listing
-from calispan.tasks.core.ranges import Ranges
+from calispan.tasks.core.ranges import Ranges, by_name
 
 
 def encode(ranges: Ranges) -> bytes:
-    repeated = [name for name, n in Counter(t.name for t in ranges.tensors).items() if n > 1]
+    counts = Counter((tensor.key.subgraph, tensor.name) for tensor in ranges.tensors)
+    repeated = [name for (subgraph, name), count in counts.items() if count > 1 and not subgraph]
     if repeated:
         raise CalispanError(
             f"ai-edge-quantizer knows tensors by name, but several are named "
@@ -24,9 +25,10 @@ def encode(ranges: Ranges) -> bytes:
 
 def quantization_values(ranges: Ranges) -> dict[str, dict[str, NDArray[np.float32]]]:
     """Each usable range, nested to its tensor's rank."""
-    ends = {"min": ranges.minima, "max": ranges.maxima}
     return {
-        tensor.name: {end: np.full((1,) * tensor.rank, ends[end][column]) for end in ends}
-        for column, (tensor, usable) in enumerate(zip(ranges.tensors, ranges.usable, strict=True))
-        if usable
+        tensor.name: {
+            key: np.full((1,) * tensor.rank, end, np.float32)
+            for key, end in zip(("min", "max"), ends, strict=True)
+        }
+        for tensor, *ends in by_name(ranges)
     }

@@ -7,13 +7,26 @@ from calispan.tasks.backends.litert import flatbuffer
 from calispan.tasks.backends.litert.describe import FLOAT_TYPES, describe
 from calispan.tasks.backends.litert.editor import GraphEditor
 from calispan.tasks.backends.litert.flatbuffer import Op, text
+from calispan.tasks.backends.litert.subgraphs import observed_subgraphs
 from calispan.tasks.backends.protocol import FloatView
 from calispan.tasks.core.model import Loaded
 
 
 def float_view(loaded: Loaded, float_inputs: Collection[int], names: Collection[str]) -> FloatView:
     model, content = loaded
-    editor = GraphEditor(flatbuffer.parse(content, model.label))
+    tree = flatbuffer.parse(content, model.label)
+    for number in observed_subgraphs(tree):
+        is_entry = number == model.entry
+        _adapt(GraphEditor(tree, number), float_inputs if is_entry else (), names, is_entry)
+    adapted = flatbuffer.serialise(tree, content[4:8])
+    described = replace(describe(model.path, adapted), label=model.label)
+    columns = {t.name: column for column, t in enumerate(described.tensors) if t.name in names}
+    return FloatView(Loaded(described.entered_by(model.signature), adapted), columns)
+
+
+def _adapt(
+    editor: GraphEditor, float_inputs: Collection[int], names: Collection[str], is_entry: bool
+) -> None:
     graph, operators = editor.graph, editor.take_operators()
     copies: dict[int, int] = {}
 
@@ -23,7 +36,7 @@ def float_view(loaded: Loaded, float_inputs: Collection[int], names: Collection[
 
     def copy_out(index: int) -> None:
         name = graph.tensors[index].name
-        if is_quantized(index) and (index in graph.outputs or text(name) in names):
+        if is_quantized(index) and ((is_entry and index in graph.outputs) or text(name) in names):
             copies[index] = editor.twin(index, "float32")
             graph.tensors[copies[index]].name = name
             editor.operator(Op.DEQUANTIZE, [index], [copies[index]])
@@ -37,8 +50,5 @@ def float_view(loaded: Loaded, float_inputs: Collection[int], names: Collection[
         graph.operators.append(operator)
         for index in operator.outputs:
             copy_out(index)
-    graph.outputs = [copies.get(index, index) for index in graph.outputs]
-    adapted = flatbuffer.serialise(editor.tree, content[4:8])
-    described = replace(describe(model.path, adapted), label=model.label)
-    columns = {t.name: column for column, t in enumerate(described.tensors) if t.name in names}
-    return FloatView(Loaded(described, adapted), columns)
+    if is_entry:
+        graph.outputs = [copies.get(index, index) for index in graph.outputs]

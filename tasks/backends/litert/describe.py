@@ -1,7 +1,7 @@
 """Find a .tflite or .circle model's inputs, its observable tensors and its obstacles."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -9,43 +9,62 @@ import numpy as np
 
 from calispan.tasks.backends.litert import flatbuffer
 from calispan.tasks.backends.litert.flatbuffer import DTYPES, Op, Type, opcode, operator_name, text
-from calispan.tasks.backends.litert.lowering import LOWERED
-from calispan.tasks.core.errors import listing, plural
-from calispan.tasks.core.model import Model
+from calispan.tasks.backends.litert.obstacles import obstacles
+from calispan.tasks.backends.litert.subgraphs import (
+    CALLS,
+    entries,
+    is_replayable,
+    observed_subgraphs,
+    reachable,
+)
+from calispan.tasks.backends.weight_files import digest_with, weight_files
+from calispan.tasks.core.errors import CalispanError, listing
+from calispan.tasks.core.model import Model, Signature
 from calispan.tasks.core.tensors import InputSpec, Tensor, TensorKey
 
 FLOAT_TYPES = (Type.FLOAT32, Type.FLOAT16, Type.FLOAT64)
-_CONTROL_FLOW = (Op.IF, Op.WHILE, Op.CALL_ONCE, Op.STABLEHLO_WHILE, Op.STABLEHLO_COMPOSITE)
-_SHUFFLED_FLOAT_WEIGHTS = 127
+_TABLES = {Op.GATHER: 0, Op.EMBEDDING_LOOKUP: 1}
 
 
 def describe(path: Path, content: bytes) -> Model:
     tree = flatbuffer.parse(content, str(path))
-    graph = tree.subgraphs[0]
-    observed = observed_tensors(tree)
+    try:
+        subgraphs = observed_subgraphs(tree)
+    except IndexError as error:
+        raise CalispanError(f"{path}: a subgraph is missing. Export the model again.") from error
+    graph, main, observed = tree.subgraphs[0], _signature(tree, "", 0), observed_tensors(tree)
     digest = hashlib.sha256(content).hexdigest()
+    groups = getattr(tree, "externalBufferGroups", None) or ()
+    files = weight_files(path, filter(None, (text(group.name) for group in groups)))
+    nothing = "" if observed else "has no float tensor, so there is nothing to calibrate."
     return Model(
         label=str(path),
         path=path.absolute(),
         format=flatbuffer.FORMATS[content[4:8]],
-        digest=digest,
+        digest=digest_with(digest, files),
         file_digest=digest,
-        inputs=tuple(_input_spec(graph.tensors[index]) for index in graph.inputs),
+        weight_files=files,
+        inputs=main.inputs,
         tensors=tuple(tensor for tensor, _ in observed),
-        outputs=tuple(text(graph.tensors[index].name) for index in graph.outputs),
+        outputs=main.outputs,
         operators=len(graph.operators),
         skipped=len(list(_activations(tree))) - len(observed),
         copied_outputs=len(graph.outputs) - len(set(graph.outputs) - set(graph.inputs)),
-        refusal=_quantized(tree) or _circle_only(tree) or _unusable(tree),
-        caveat=_caveat(tree),
+        refusal=_quantized(tree) or obstacles(tree, content) or nothing,
+        caveat=_caveat(tree, subgraphs),
+        subgraphs=tuple(subgraphs.values()) if len(subgraphs) > 1 else (),
+        signatures=tuple(
+            _signature(tree, text(each.signatureKey), each.subgraphIndex)
+            for each in tree.signatureDefs or ()
+        ),
     )
 
 
 def observed_tensors(tree: Any) -> list[tuple[Tensor, int]]:
-    """The main graph's float inputs and operator outputs, each with its tensor index."""
+    """The float inputs and operator outputs, each with its index in its subgraph."""
     observed = []
     for key, op_type, index in _activations(tree):
-        tensor = tree.subgraphs[0].tensors[index]
+        tensor = tree.subgraphs[key.subgraph].tensors[index]
         if tensor.type in FLOAT_TYPES:
             dtype = DTYPES[tensor.type].name
             observed.append(
@@ -55,13 +74,23 @@ def observed_tensors(tree: Any) -> list[tuple[Tensor, int]]:
 
 
 def _activations(tree: Any) -> Iterator[tuple[TensorKey, str, int]]:
-    graph = tree.subgraphs[0]
-    for position, index in enumerate(graph.inputs):
-        yield TensorKey(0, 0, "input", position), "INPUT", index
-    for position, operator in enumerate(graph.operators):
-        for output, index in enumerate(operator.outputs):
-            if index >= 0:
-                yield TensorKey(0, 0, "op", position, output), operator_name(tree, operator), index
+    for number in observed_subgraphs(tree):
+        graph = tree.subgraphs[number]
+        for position, index in enumerate(graph.inputs):
+            yield TensorKey(0, number, "input", position), "INPUT", index
+        for position, operator in enumerate(graph.operators):
+            for output, index in enumerate(operator.outputs):
+                if index >= 0:
+                    key = TensorKey(0, number, "op", position, output)
+                    yield key, operator_name(tree, operator), index
+
+
+def _signature(tree: Any, name: str, subgraph: int) -> Signature:
+    graph = tree.subgraphs[subgraph]
+    inputs = tuple(_input_spec(graph.tensors[index]) for index in graph.inputs)
+    return Signature(
+        name, subgraph, inputs, tuple(text(graph.tensors[i].name) for i in graph.outputs)
+    )
 
 
 def _input_spec(tensor: Any) -> InputSpec:
@@ -71,14 +100,14 @@ def _input_spec(tensor: Any) -> InputSpec:
 
 
 def _quantized(tree: Any) -> str:
-    graph = tree.subgraphs[0]
     for key, op_type, index in _activations(tree):
+        graph = tree.subgraphs[key.subgraph]
         tensor = graph.tensors[index]
+        if tensor.type in FLOAT_TYPES or not flatbuffer.has_scale(tensor):
+            continue
         # A float model may still take and return quantized tensors, and unpack its weights.
-        at_edge = op_type in ("INPUT", "DENSIFY") or (
-            op_type == "QUANTIZE" and index in graph.outputs
-        )
-        if tensor.type not in FLOAT_TYPES and flatbuffer.has_scale(tensor) and not at_edge:
+        at_edge = op_type == "INPUT" or (op_type == "QUANTIZE" and index in graph.outputs)
+        if not at_edge and not _reads_weights(tree, graph, graph.operators[key.position]):
             return (
                 f"its activations are already quantized, starting at {key} ({op_type}). "
                 "Calibrate the float model that it was made from."
@@ -86,43 +115,26 @@ def _quantized(tree: Any) -> str:
     return ""
 
 
-def _circle_only(tree: Any) -> str:
-    found = set()
-    for graph in tree.subgraphs:
-        for operator in graph.operators:
-            if opcode(tree, operator) < 0 and operator_name(tree, operator) not in LOWERED:
-                found.add(f"the operator {operator_name(tree, operator)}")
-            if getattr(operator.builtinOptions, "weightsFormat", 0) == _SHUFFLED_FLOAT_WEIGHTS:
-                found.add("FULLY_CONNECTED with shuffled weights")
-        for tensor in graph.tensors:
-            if tensor.type < 0 or getattr(tensor, "compressionType", 0):
-                found.add("compressed or block-quantized weights")
-    if not found:
-        return ""
-    return (
-        f"uses {listing(sorted(found))}, which only circle has and LiteRT cannot run. "
-        "Export the model without that fusion or conversion."
+def _reads_weights(tree: Any, graph: Any, operator: Any) -> bool:
+    position = {**_TABLES, Op.DENSIFY: 0, Op.QUANTIZE: 0}.get(opcode(tree, operator))
+    return position is not None and flatbuffer.is_constant(
+        tree, graph.tensors[operator.inputs[position]]
     )
 
 
-def _unusable(tree: Any) -> str:
-    graph = tree.subgraphs[0]
-    for position, index in enumerate(graph.inputs):
-        if graph.tensors[index].type not in DTYPES:
-            return f"input {position} is not numeric. Export the model with numeric inputs."
-    if not observed_tensors(tree):
-        return "has no float tensor, so there is nothing to calibrate."
-    return ""
-
-
-def _caveat(tree: Any) -> str:
+def _caveat(tree: Any, observed: Iterable[int]) -> str:
     if len(tree.subgraphs) == 1:
         return ""
-    callers = [
-        f"op_{position} ({operator_name(tree, operator)})"
-        for position, operator in enumerate(tree.subgraphs[0].operators)
-        if opcode(tree, operator) in _CONTROL_FLOW
+    closed = [
+        f"{TensorKey(0, number, 'op', position)} ({operator_name(tree, operator)})"
+        for number in observed
+        for position, operator in enumerate(tree.subgraphs[number].operators)
+        if opcode(tree, operator) in CALLS and not is_replayable(tree, operator)
     ]
-    others = plural(len(tree.subgraphs) - 1, "other subgraph")
-    called = f", called by {listing(callers, 20)}" if callers else ""
-    return f"only the main graph is recorded, not the tensors inside its {others}{called}."
+    unused = sorted(set(range(len(tree.subgraphs))) - set(reachable(tree, entries(tree))))
+    places = {
+        f"inside {listing(closed, 20)}, which keep state in variables": closed,
+        f"of subgraph {listing(unused)}, which no signature leads to": unused,
+    }
+    words = " or those ".join(place for place, found in places.items() if found)
+    return words and f"nothing is recorded of the tensors {words}."

@@ -1,4 +1,4 @@
-"""Make edits to a float .tflite model."""
+"""Make edits to a float .tflite or .circle model."""
 
 from typing import Any
 
@@ -14,8 +14,14 @@ from calispan.tasks.core.model import Loaded
 _DATA, _WEIGHTS, _BIAS = range(3)  # Of every layer that passes can tune.
 
 
-def edited(prepared: Loaded, edits: Edits) -> GraphEditor:
-    editor = GraphEditor(flatbuffer.parse(prepared.content, prepared.model.label))
+def edited(prepared: Loaded, edits: Edits) -> Any:
+    tree = flatbuffer.parse(prepared.content, prepared.model.label)
+    for editor in GraphEditor.of_all(tree):
+        _edit(editor, edits)
+    return tree
+
+
+def _edit(editor: GraphEditor, edits: Edits) -> None:
     graph, smoothed = editor.graph, {}
     for operator in editor.take_operators():
         outputs = [text(graph.tensors[index].name) for index in operator.outputs]
@@ -34,11 +40,10 @@ def edited(prepared: Loaded, edits: Edits) -> GraphEditor:
         graph.operators.append(operator)
     if edits.constants:
         editor.drop_unread_operators()
-    return editor
 
 
-def mark_rescaled(editor: GraphEditor, edits: Edits) -> None:
-    for tensor in editor.graph.tensors:
+def mark_rescaled(tree: Any, edits: Edits) -> None:
+    for tensor in (tensor for graph in tree.subgraphs for tensor in graph.tensors):
         if text(tensor.name) in edits.rescaled:
             tensor.name += EQUALISED.encode()
 

@@ -1,5 +1,6 @@
 """Add tensors and operators to a model's tree."""
 
+import hashlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,7 +8,8 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 from numpy.typing import ArrayLike
 
-from calispan.tasks.backends.litert.flatbuffer import DTYPES, Type, ints
+from calispan.tasks.backends.litert.flatbuffer import DTYPES, Type, ints, is_constant
+from calispan.tasks.backends.litert.subgraphs import called
 from calispan.tasks.core.grid import Grid
 
 _TYPE_CODES = {dtype: code for code, dtype in DTYPES.items()}
@@ -21,16 +23,20 @@ class GraphEditor:
         self.graph = tree.subgraphs[subgraph]
         self._opcodes: dict[int, int] = {}
 
+    @classmethod
+    def of_all(cls, tree: Any) -> list["GraphEditor"]:
+        return [cls(tree, number) for number in range(len(tree.subgraphs))]
+
     def take_operators(self) -> list[Any]:
         """Empty the graph of operators, so that they can be put back with others in between."""
         operators, self.graph.operators = self.graph.operators, []
         return list(operators)
 
     def drop_unread_operators(self) -> None:
-        """Those that have an effect without an output, as assignments do, stay."""
+        """Those that can have an effect without an output, as assignments and calls can, stay."""
         read, kept = set(self.graph.outputs), []
         for operator in reversed(self.graph.operators):
-            if not operator.outputs or read.intersection(operator.outputs):
+            if not operator.outputs or read.intersection(operator.outputs) or called(operator):
                 read.update(operator.inputs)
                 kept.append(operator)
         self.graph.operators = kept[::-1]
@@ -57,6 +63,10 @@ class GraphEditor:
                 setattr(node, side, [places.get(index, -1) for index in ints(getattr(node, side))])
             for entry in entries:
                 entry.tensorIndex = places[entry.tensorIndex]
+        self.drop_unused_buffers()
+
+    def drop_unused_buffers(self) -> None:
+        tree = self.tree
         owners = [*(t for graph in tree.subgraphs for t in graph.tensors), *(tree.metadata or ())]
         kept = {0, *(owner.buffer for owner in owners), *ints(tree.metadataBuffer)}
         places = {old: new for new, old in enumerate(sorted(kept))}
@@ -65,6 +75,14 @@ class GraphEditor:
             owner.buffer = places[owner.buffer]
         if tree.metadataBuffer is not None:
             tree.metadataBuffer = [places[old] for old in ints(tree.metadataBuffer)]
+
+    def share_equal_buffers(self) -> None:
+        """Subgraphs that shared float weights then share the integer ones too."""
+        first: dict[bytes, int] = {}
+        for tensor in (tensor for graph in self.tree.subgraphs for tensor in graph.tensors):
+            if is_constant(self.tree, tensor) and not tensor.isVariable:
+                digest = hashlib.sha256(self.tree.buffers[tensor.buffer].data).digest()
+                tensor.buffer = first.setdefault(digest, tensor.buffer)
 
     def twin(self, index: int, dtype: str, grid: Grid | None = None) -> int:
         """A new activation in the shape of another."""
@@ -84,7 +102,7 @@ class GraphEditor:
         )
 
     def tensor(self, shape: Sequence[int] = (), type_code: int = Type.FLOAT32) -> int:
-        self.graph.tensors.append(schema.TensorT(shape=list(shape), type=type_code))
+        self.graph.tensors.append(schema.TensorT(shape=ints(shape), type=type_code))
         return len(self.graph.tensors) - 1
 
     def constant(self, values: ArrayLike, dtype: Any = np.float32) -> int:

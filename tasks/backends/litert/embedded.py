@@ -25,22 +25,23 @@ def embed(ranges: Ranges, content: bytes, label: str) -> bytes:
 
     Every other byte stays where it is, so nothing is lost to a schema that we do not know.
     """
-    indices = [index for _, index in observed_tensors(flatbuffer.parse(content, label))]
-    graph = schema_class(content, "Model").GetRootAs(content).Subgraphs(0)
-    builder, tables = flatbuffers.Builder(), {}
-    for index, low, high in zip(indices, ranges.minima, ranges.maxima, strict=True):
+    observed = observed_tensors(flatbuffer.parse(content, label))
+    model, builder = schema_class(content, "Model").GetRootAs(content), flatbuffers.Builder()
+    tables = {}
+    for column in np.flatnonzero(ranges.usable):
+        graph, index = model.Subgraphs(observed[column][0].key.subgraph), observed[column][1]
         tensor = schema_class(content, "TensorT").InitFromObj(graph.Tensors(index))
-        parameters = tensor.quantization or schema_class(content, "QuantizationParametersT")()
-        parameters.min, parameters.max = [float(low)], [float(high)]
-        tensor.quantization = parameters
-        tables[index] = tensor.Pack(builder)
+        # ONE's quantizer appends to any scale that it finds, so an old one must go.
+        tensor.quantization = schema.QuantizationParametersT(
+            [float(ranges.minima[column])], [float(ranges.maxima[column])]
+        )
+        pointers = graph._tab.Vector(graph._tab.Offset(_TENSORS_SLOT))
+        tables[pointers + 4 * index] = tensor.Pack(builder)
     builder.Prep(_ALIGNMENT, 0)
 
     body, attachments = split_attachments(content)
     patched = bytearray(body) + bytes(-len(body) % _ALIGNMENT) + builder.Bytes[builder.Head() :]
-    pointers = graph._tab.Vector(graph._tab.Offset(_TENSORS_SLOT))
-    for index, from_end in tables.items():
-        place = pointers + 4 * index
+    for place, from_end in tables.items():
         struct.pack_into("<I", patched, place, len(patched) - from_end - place)
     return attach(bytes(patched), attachments)
 

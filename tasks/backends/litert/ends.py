@@ -1,4 +1,4 @@
-"""Give a quantized .tflite, whose inputs and outputs are still floats, the types asked for."""
+"""Give a quantized model, whose inputs and outputs are still floats, the types asked for."""
 
 from typing import Any
 
@@ -7,39 +7,46 @@ from calispan.tasks.backends.litert.flatbuffer import Op, grid_of, opcode
 from calispan.tasks.core.graph import Graph
 from calispan.tasks.core.grid import Grid, grid_for
 from calispan.tasks.core.recipe import FLOAT, Recipe
+from calispan.tasks.core.scales import unsigned_grid
 
 
-def set_ends(editor: GraphEditor, graph: Graph, recipe: Recipe, signatures: Any) -> dict[str, Grid]:
+def set_ends(
+    editor: GraphEditor, graph: Graph, recipe: Recipe, entry: int, signatures: Any
+) -> dict[str, Grid]:
     """Restore their names too. `signatures` has the names of each float signature's tensors."""
-    main, grids = editor.graph, {}
+    main, scope, grids = editor.graph, graph.scopes[entry], {}
+
+    def grid_over(name: str) -> Grid:
+        if recipe.dtype == wanted[name] == "uint8":
+            return unsigned_grid(*recipe.ranges[name])
+        return grid_for(*recipe.ranges[name], wanted[name])
+
     wanted = {name: x.dtype for name, x in recipe.ends.items() if x.dtype != FLOAT}
     operators, inputs = editor.take_operators(), {}
-    for position, (name, index) in enumerate(zip(graph.inputs, main.inputs, strict=True)):
+    for position, (name, index) in enumerate(zip(scope.inputs, main.inputs, strict=True)):
         if name in wanted:
-            grids[name] = grid_for(*recipe.ranges[name], wanted[name])
+            grids[name] = grid_over(name)
             main.inputs[position] = editor.twin(index, wanted[name], grids[name])
             editor.operator(Op.DEQUANTIZE, [main.inputs[position]], [index])
         inputs[name] = main.inputs[position]
     main.operators += operators
     sources = _dequantized(editor)
     outputs = dict(inputs)
-    for position, (name, index) in enumerate(zip(graph.outputs, main.outputs, strict=True)):
+    for position, (name, index) in enumerate(zip(scope.outputs, main.outputs, strict=True)):
         if name in wanted and name not in outputs:
             inner = grid_of(main.tensors[sources[index]]) if index in sources else None
-            grids[name] = _as_type(inner, wanted[name]) or grid_for(
-                *recipe.ranges[name], wanted[name]
-            )
+            grids[name] = _as_type(inner, wanted[name]) or grid_over(name)
             outputs[name] = editor.twin(index, wanted[name], grids[name])
             editor.operator(Op.QUANTIZE, [index], [outputs[name]])
         main.outputs[position] = outputs.setdefault(name, index)
     _skip_float_steps(editor)
-    _restore_names(editor, graph, signatures)
+    _restore_names(editor, graph, entry, signatures)
     return grids
 
 
 def _as_type(grid: Grid | None, dtype: str) -> Grid | None:
     """The very same steps in that type, if it has as many."""
-    shifts = {("int8", "uint8"): 128, (dtype, dtype): 0}
+    shifts = {("int8", "uint8"): 128, ("uint8", "int8"): -128, (dtype, dtype): 0}
     if not grid or (grid.dtype, dtype) not in shifts:
         return None
     return Grid(dtype, grid.scale, grid.zero_point + shifts[grid.dtype, dtype])
@@ -81,9 +88,9 @@ def _alike(first: Grid, second: Grid) -> bool:
     return first[::2] == second[::2] and abs(first.scale / second.scale - 1) < 1e-6
 
 
-def _restore_names(editor: GraphEditor, graph: Graph, signatures: Any) -> None:
-    main = editor.graph
-    ends = dict(zip(graph.inputs + graph.outputs, main.inputs + main.outputs, strict=True))
+def _restore_names(editor: GraphEditor, graph: Graph, number: int, signatures: Any) -> None:
+    main, scope = editor.graph, graph.scopes[number]
+    ends = dict(zip(scope.inputs + scope.outputs, main.inputs + main.outputs, strict=True))
     names = {index: name.encode() for name, index in ends.items()}
     for name, index in ends.items():
         shape = graph.type_of(name).shape or ()
@@ -95,7 +102,7 @@ def _restore_names(editor: GraphEditor, graph: Graph, signatures: Any) -> None:
         elif tensor.name in names.values():
             tensor.name += b"_inner"
     for signature, before in zip(editor.tree.signatureDefs or (), signatures, strict=True):
-        if signature.subgraphIndex == 0:
+        if signature.subgraphIndex == number:
             entries = [*(signature.inputs or ()), *(signature.outputs or ())]
             for entry, name in zip(entries, before, strict=True):
                 entry.tensorIndex = ends.get(name, entry.tensorIndex)

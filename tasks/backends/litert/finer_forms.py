@@ -7,11 +7,10 @@ from calispan.tasks.backends.litert.editor import GraphEditor
 from calispan.tasks.backends.litert.flatbuffer import Op, ints, opcode
 
 
-def global_pools_to_means(editor: GraphEditor) -> bool:
+def global_pools_to_means(editor: GraphEditor) -> None:
     """An average pool must keep its input's scale, though averages are far narrower. A MEAN has a
-    scale of its own. Returns whether there was any such pool.
+    scale of its own.
     """
-    found = False
     for operator in editor.take_operators():
         if opcode(editor.tree, operator) == Op.AVERAGE_POOL_2D:
             source, options = editor.graph.tensors[operator.inputs[0]], operator.builtinOptions
@@ -21,7 +20,5 @@ def global_pools_to_means(editor: GraphEditor) -> bool:
             if whole and single and not options.fusedActivationFunction:
                 inputs = [operator.inputs[0], editor.constant([1, 2], np.int32)]
                 editor.operator(Op.MEAN, inputs, operator.outputs, schema.ReducerOptionsT(True))
-                found = True
                 continue
         editor.graph.operators.append(operator)
-    return found

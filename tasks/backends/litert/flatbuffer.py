@@ -75,6 +75,8 @@ def _normalise(tree: Any, content: bytes) -> None:
             code.builtinCode = old
     if not tree.subgraphs:
         raise ValueError("it has no graph")
+    if any(each.subgraphIndex >= len(tree.subgraphs) for each in tree.signatureDefs or ()):
+        raise IndexError("a signature's subgraph is missing")
     for graph in tree.subgraphs:
         graph.tensors, graph.operators = graph.tensors or [], graph.operators or []
         for node in (graph, *graph.operators):
@@ -83,6 +85,13 @@ def _normalise(tree: Any, content: bytes) -> None:
                 raise IndexError("a tensor is missing")
         if any(op.opcodeIndex >= len(tree.operatorCodes) for op in graph.operators):
             raise IndexError("an operator code is missing")
+        for operator in graph.operators:
+            if hasattr(
+                operator.builtinOptions, "adjointLhs"
+            ):  # Circle's names for the same fields.
+                operator.builtinOptions = schema.BatchMatMulOptionsT(
+                    *vars(operator.builtinOptions).values()
+                )
         for tensor in graph.tensors:
             tensor.shape = ints(tensor.shape)
             if tensor.buffer >= len(tree.buffers):
@@ -99,6 +108,7 @@ class _AlignedBuffer(schema.BufferT):  # type: ignore[misc]
 
 
 def serialise(tree: Any, identifier: bytes = b"TFL3") -> bytes:
+    tree.version = 3 if identifier == b"TFL3" else 0
     for code in tree.operatorCodes:
         code.deprecatedBuiltinCode = min(code.builtinCode, _EXTENDED_CODE)
     tree.buffers = [_AlignedBuffer(data=buffer.data) for buffer in tree.buffers]
@@ -157,13 +167,17 @@ def grid_of(tensor: Any) -> Grid | None:
     return Grid(DTYPES[tensor.type].name, float(tensor.quantization.scale[0]), zeros[0])
 
 
-def signature_names(content: bytes) -> list[list[str]]:
+def signature_names(tree: Any) -> list[list[str]]:
     """For each signature, the names of its input and then its output tensors."""
-    model = schema.Model.GetRootAs(content)
-    found = []
-    for signature in map(model.SignatureDefs, range(model.SignatureDefsLength())):
-        entries = schema.SignatureDefT.InitFromObj(signature)
-        tensor = model.Subgraphs(entries.subgraphIndex).Tensors
-        ends = [*(entries.inputs or ()), *(entries.outputs or ())]
-        found.append([text(tensor(entry.tensorIndex).Name()) for entry in ends])
-    return found
+    return [
+        [
+            text(tree.subgraphs[signature.subgraphIndex].tensors[end.tensorIndex].name)
+            for end in (*(signature.inputs or ()), *(signature.outputs or ()))
+        ]
+        for signature in tree.signatureDefs or ()
+    ]
+
+
+def is_constant(tree: Any, tensor: Any) -> bool:
+    data = tree.buffers[tensor.buffer].data
+    return (data is not None and len(data) > 0) or bool(getattr(tensor, "externalBuffer", 0))

@@ -1,12 +1,21 @@
 """A .tflite or .circle model as a Graph."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from ai_edge_litert import schema_py_generated as schema
 
 from calispan.tasks.backends.litert import flatbuffer
+from calispan.tasks.backends.litert.describe import observed_tensors
 from calispan.tasks.backends.litert.flatbuffer import DTYPES, constant_value, operator_name, text
-from calispan.tasks.core.graph import Graph, Kind, Layer, Operator, TensorType, Window
+from calispan.tasks.backends.litert.subgraphs import (
+    called,
+    entries,
+    is_replayable,
+    observed_subgraphs,
+)
+from calispan.tasks.backends.litert.weights import load_tree
+from calispan.tasks.core.graph import Graph, Kind, Layer, Operator, Scope, TensorType, Window
 from calispan.tasks.core.model import Loaded
 
 _NAMES = {
@@ -32,6 +41,8 @@ _NAMES = {
     Kind.SLICE: "SLICE STRIDED_SLICE",
     Kind.EXPAND: "BROADCAST_TO",
     Kind.CONCAT: "CONCATENATION PACK",
+    Kind.RECURRENT: "LSTM RNN GRU UNIDIRECTIONAL_SEQUENCE_LSTM UNIDIRECTIONAL_SEQUENCE_RNN",
+    Kind.CALL: "IF WHILE STABLEHLO_WHILE STABLEHLO_CASE STABLEHLO_COMPOSITE",
 }
 _CONTROLS = {
     "RANGE": (0, 1, 2),
@@ -56,47 +67,65 @@ _KINDS = {name: kind for kind, names in _NAMES.items() for name in names.split()
 
 
 def read_graph(loaded: Loaded) -> Graph:
-    return graph_of(flatbuffer.parse(loaded.content, loaded.model.label))
+    return graph_of(load_tree(loaded))
 
 
 def graph_of(tree: Any) -> Graph:
     flatbuffer.name_uniquely(tree)
-    main = tree.subgraphs[0]
+    graphs = {number: tree.subgraphs[number] for number in observed_subgraphs(tree)}
+    scopes = {
+        number: Scope(_names(x, x.inputs), _names(x, x.outputs), number in entries(tree))
+        for number, x in graphs.items()
+    }
+    waiting = set(graphs)
 
-    def names(indices: list[int]) -> tuple[str, ...]:
-        return tuple(text(main.tensors[index].name) if index >= 0 else "" for index in indices)
+    def operators(number: int) -> Iterator[Operator]:
+        if number in waiting:
+            waiting.remove(number)
+            for stored in graphs[number].operators:
+                inner = called(stored) if is_replayable(tree, stored) else []
+                for callee in inner:
+                    yield from operators(callee)
+                results = tuple(name for callee in inner for name in scopes[callee].outputs)
+                yield _operator(tree, number, stored, results)
 
-    def operator(stored: Any) -> Operator:
-        op_type, options = operator_name(tree, stored), stored.builtinOptions
-        kind, setting = _KINDS.get(op_type, Kind.OTHER), None
-        if kind in (Kind.TRANSPOSE, Kind.MEAN, Kind.PAD):
-            setting = constant_value(tree, main.tensors[stored.inputs[1]])
-        numbers = () if setting is None else tuple(setting.ravel().tolist())
-        return Operator(
-            op_type,
-            kind,
-            names(stored.inputs),
-            names(stored.outputs),
-            _layouts(op_type, stored, main),
-            permutation=tuple(x % len(numbers) for x in numbers)
-            if kind is Kind.TRANSPOSE
-            else None,
-            axis=-1 if kind is Kind.POOL else getattr(options, "axis", 0),
-            axes=numbers if kind is Kind.MEAN else None,
-            pads=tuple(zip(numbers[::2], numbers[1::2], strict=True)) if kind is Kind.PAD else None,
-            controls=_CONTROLS.get(op_type, ()),
-            spreads=op_type in _SPREADING,
-            window=_window(options) if op_type in ("CONV_2D", "DEPTHWISE_CONV_2D") else None,
-            clamps=getattr(options, "fusedActivationFunction", 0) not in _SCALABLE,
-        )
-
-    values = ((text(tensor.name), constant_value(tree, tensor)) for tensor in main.tensors)
+    tensors = [tensor for graph in graphs.values() for tensor in graph.tensors]
+    values = ((text(tensor.name), constant_value(tree, tensor)) for tensor in tensors)
     return Graph(
-        inputs=names(main.inputs),
-        outputs=names(main.outputs),
-        operators=tuple(map(operator, main.operators)),
-        types={text(tensor.name): _type(tensor) for tensor in main.tensors},
+        scopes=scopes,
+        operators=tuple(operator for entry in entries(tree) for operator in operators(entry)),
+        types={text(tensor.name): _type(tensor) for tensor in tensors},
         constants={name: value for name, value in values if value is not None},
+        keyed={tensor.key: tensor.name for tensor, _ in observed_tensors(tree)},
+    )
+
+
+def _names(graph: Any, indices: list[int]) -> tuple[str, ...]:
+    return tuple(text(graph.tensors[index].name) if index >= 0 else "" for index in indices)
+
+
+def _operator(tree: Any, subgraph: int, stored: Any, results: tuple[str, ...]) -> Operator:
+    graph, options = tree.subgraphs[subgraph], stored.builtinOptions
+    op_type = operator_name(tree, stored)
+    kind, setting = _KINDS.get(op_type, Kind.OTHER), None
+    if kind in (Kind.TRANSPOSE, Kind.MEAN, Kind.PAD):
+        setting = constant_value(tree, graph.tensors[stored.inputs[1]])
+    numbers = () if setting is None else tuple(setting.ravel().tolist())
+    return Operator(
+        op_type,
+        kind,
+        _names(graph, stored.inputs) + results,
+        _names(graph, stored.outputs),
+        _layouts(op_type, stored, graph),
+        permutation=tuple(x % len(numbers) for x in numbers) if kind is Kind.TRANSPOSE else None,
+        axis=-1 if kind is Kind.POOL else getattr(options, "axis", 0),
+        axes=numbers if kind is Kind.MEAN else None,
+        pads=tuple(zip(numbers[::2], numbers[1::2], strict=True)) if kind is Kind.PAD else None,
+        controls=_CONTROLS.get(op_type, ()),
+        spreads=op_type in _SPREADING,
+        window=_window(options) if op_type in ("CONV_2D", "DEPTHWISE_CONV_2D") else None,
+        clamps=getattr(options, "fusedActivationFunction", 0) not in _SCALABLE,
+        subgraph=subgraph,
     )
 
 
@@ -114,13 +143,13 @@ def _type(tensor: Any) -> TensorType:
     return TensorType(dtype, tuple(None if length < 0 else length for length in declared))
 
 
-def _layouts(op_type: str, stored: Any, main: Any) -> tuple[Layer, ...]:
+def _layouts(op_type: str, stored: Any, graph: Any) -> tuple[Layer, ...]:
     if op_type == "BATCH_MATMUL":
         left, right = (getattr(stored.builtinOptions, name, False) for name in ("adjX", "adjY"))
         return (
             Layer(0, 1, -2 if left else -1, -1, -2 if right else -1),
             Layer(1, 0, -1 if right else -2, -2, -1 if left else -2),
         )
-    if op_type == "INSTANCE_NORM" and len(main.tensors[stored.inputs[0]].shape) == 3:
+    if op_type == "INSTANCE_NORM" and len(graph.tensors[stored.inputs[0]].shape) == 3:
         return (Layer(0, 1, 1, 1),)  # ONE puts channels before the length.
     return (_LAYERS[op_type],) if op_type in _LAYERS else ()

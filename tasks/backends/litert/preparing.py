@@ -1,4 +1,4 @@
-"""Change a float .tflite model: into a form that ai-edge-quantizer gets right, or by edits."""
+"""Change a float model: into a form that ai-edge-quantizer gets right, or by edits."""
 
 from typing import Any
 
@@ -10,30 +10,48 @@ from calispan.tasks.backends.litert.attachments import with_attachments_of
 from calispan.tasks.backends.litert.editing import edited, mark_rescaled
 from calispan.tasks.backends.litert.editor import GraphEditor
 from calispan.tasks.backends.litert.flatbuffer import Op, Type, constant_value, opcode
-from calispan.tasks.backends.litert.running_copy import fold_float16_weights
+from calispan.tasks.backends.litert.inlining import inline_composites, push_constants
+from calispan.tasks.backends.litert.running_copy import make_plain
+from calispan.tasks.backends.litert.weights import load_tree
 from calispan.tasks.core.edits import Edits
 from calispan.tasks.core.model import Loaded
 
+# These list operators or tensors by position, and so no longer hold once any is added.
+_BY_POSITION = (
+    *(b"ONE_source_table", b"ONE_op_table", b"ONE_execution_plan_table"),
+    *(b"OfflineMemoryAllocation", b"model_control_dependencies"),
+)
+
 
 def prepare(loaded: Loaded, dtype: str) -> bytes:
-    tree = flatbuffer.parse(loaded.content, loaded.model.label)
+    tree = load_tree(loaded)
+    flatbuffer.name_uniquely(tree)  # First, so that names do not depend on what is added.
     # With float16 weights, the quantizer reports success on a model that will not load.
-    fold_float16_weights(tree)
-    return finished(GraphEditor(tree), loaded)
+    make_plain(tree)
+    inline_composites(tree)
+    push_constants(tree)
+    tree.metadata = [x for x in tree.metadata or () if x.name not in _BY_POSITION] or None
+    return finished(tree, loaded)
 
 
 def edit(prepared: Loaded, edits: Edits) -> bytes:
-    editor = edited(prepared, edits)
-    mark_rescaled(editor, edits)
-    return finished(editor, prepared)
+    tree = edited(prepared, edits)
+    mark_rescaled(tree, edits)
+    return finished(tree, prepared)
 
 
-def finished(editor: GraphEditor, original: Loaded) -> bytes:
-    _products_to_layers(editor)
-    flatbuffer.name_uniquely(editor.tree)  # The quantizer knows tensors by name.
-    editor.tree.signatureDefs = editor.tree.signatureDefs or []  # It fails where there is no list.
-    editor.drop_unused()
-    return with_attachments_of(original.content, flatbuffer.serialise(editor.tree))
+def finished(tree: Any, original: Loaded) -> bytes:
+    tidy(tree)
+    content = flatbuffer.serialise(tree, original.content[4:8])
+    return with_attachments_of(original.content, content)
+
+
+def tidy(tree: Any) -> None:
+    for editor in GraphEditor.of_all(tree):
+        _products_to_layers(editor)
+    flatbuffer.name_uniquely(tree)  # The quantizer knows tensors by name.
+    tree.signatureDefs = tree.signatureDefs or []  # It fails where there is no list.
+    GraphEditor(tree).drop_unused()
 
 
 def _products_to_layers(editor: GraphEditor) -> None:

@@ -5,7 +5,7 @@ XNNPACK's REDUCE_MIN and REDUCE_MAX can hide a NaN, so a SUM goes with them as a
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,25 +17,14 @@ from calispan.tasks.backends.litert.flatbuffer import Op, Type, constant_value, 
 _REDUCTIONS = (Op.REDUCE_MIN, Op.REDUCE_MAX, Op.SUM)
 # These only move values about, so their output has the extremes of their input.
 _REARRANGING = (Op.RESHAPE, Op.TRANSPOSE, Op.SQUEEZE, Op.EXPAND_DIMS)
-# XNNPACK keeps the results of these to itself; only a copy of them can be read.
-_WEIGHT_UNPACKING = (Op.DEQUANTIZE, Op.DENSIFY)
 _MAX_XNNPACK_RANK = 6
 
 
-def expose(tree: Any, indices: Mapping[int, int]) -> dict[int, int]:
-    """Keep these tensors whole after a run. Returns where to read each, under the same keys."""
-    editor = GraphEditor(tree)
-    graph, wanted = editor.graph, set(indices.values())
-    readable = {}
-    for operator in editor.take_operators():
-        graph.operators.append(operator)
-        for index in filter(wanted.__contains__, operator.outputs):
-            readable[index] = index
-            unpacks = opcode(tree, operator) in _WEIGHT_UNPACKING
-            if unpacks and tree.buffers[graph.tensors[operator.inputs[0]].buffer].data is not None:
-                readable[index] = _reshape(editor, index, graph.tensors[index].shape)
-    graph.outputs = list(dict.fromkeys([*graph.outputs, *readable.values()]))
-    return {key: readable.get(index, index) for key, index in indices.items()}
+def expose(tree: Any, indices: Collection[int]) -> None:
+    """Keep these tensors whole after a run."""
+    graph = tree.subgraphs[0]
+    made = (index for operator in graph.operators for index in operator.outputs)
+    graph.outputs = list(dict.fromkeys([*graph.outputs, *(x for x in made if x in indices)]))
 
 
 def insert_reductions(tree: Any, indices: Sequence[int]) -> int:
@@ -77,7 +66,7 @@ class _Prober:
         if tensor.type != Type.FLOAT32:
             source = editor.apply(Op.CAST, [source], tensor.shape)
         if not 0 < rank <= _MAX_XNNPACK_RANK:  # An empty shape may also mean an unknown rank.
-            source, rank = _reshape(editor, source, [-1]), 1
+            source, rank = _flattened(editor, source), 1
         if rank not in self._axes:
             self._axes[rank] = editor.constant(range(rank), np.int32)
         inputs = [source, self._axes[rank]]
@@ -86,8 +75,6 @@ class _Prober:
         ]
 
 
-def _reshape(editor: GraphEditor, index: int, shape: list[int]) -> int:
-    tensor = editor.graph.tensors[index]
-    copy = editor.tensor([math.prod(tensor.shape)] if shape == [-1] else shape, tensor.type)
-    editor.operator(Op.RESHAPE, [index, editor.constant(shape, np.int32)], [copy])
-    return copy
+def _flattened(editor: GraphEditor, index: int) -> int:
+    size = math.prod(editor.graph.tensors[index].shape)
+    return editor.apply(Op.RESHAPE, [index, editor.constant([-1], np.int32)], [size])

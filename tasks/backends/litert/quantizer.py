@@ -1,4 +1,4 @@
-"""Quantize .tflite models with ai-edge-quantizer, and mend what it gets wrong."""
+"""Quantize .tflite and .circle models with ai-edge-quantizer, and mend what it gets wrong."""
 
 import io
 import logging
@@ -14,6 +14,7 @@ from ai_edge_quantizer import qtyping, quantizer
 
 from calispan.tasks.backends.litert import flatbuffer
 from calispan.tasks.backends.litert.attachments import with_attachments_of
+from calispan.tasks.backends.litert.disguise import hide_circle_operators, restore_circle_operators
 from calispan.tasks.backends.litert.editing import edited, mark_rescaled
 from calispan.tasks.backends.litert.editor import GraphEditor
 from calispan.tasks.backends.litert.ends import set_ends
@@ -21,24 +22,71 @@ from calispan.tasks.backends.litert.finer_forms import global_pools_to_means
 from calispan.tasks.backends.litert.flatbuffer import grid_of, text
 from calispan.tasks.backends.litert.graph import graph_of
 from calispan.tasks.backends.litert.greeting import without_greeting
-from calispan.tasks.backends.litert.preparing import finished
+from calispan.tasks.backends.litert.onert import reroute_quantizing
+from calispan.tasks.backends.litert.preparing import tidy
+from calispan.tasks.backends.litert.recurrent import quantize_cell
+from calispan.tasks.backends.litert.unsigned import make_unsigned
 from calispan.tasks.backends.protocol import Built
 from calispan.tasks.core.edits import Edits
 from calispan.tasks.core.graph import Graph, Operator
-from calispan.tasks.core.grid import fitting_bias, round_weights, storable, weight_scales
+from calispan.tasks.core.grid import Grid, fitting_bias, round_weights, storable, weight_scales
 from calispan.tasks.core.model import Loaded
-from calispan.tasks.core.recipe import SELECTION, Recipe
+from calispan.tasks.core.recipe import FLOAT, SELECTION, Recipe
 
 _LONGEST_SCOPE = 1000  # It cuts longer ones off.
 _quantizing = threading.Lock()
 
 
+class _Quantizer(quantizer.Quantizer):  # type: ignore[misc]
+    def _ensure_model_qsv_sufficient(self, calibration_result: object) -> None:
+        """It would load the model in LiteRT, which takes time and fails on circle's operators."""
+
+
 def quantize(prepared: Loaded, edits: Edits, recipe: Recipe) -> Built:
-    tuned = edited(prepared, edits)
-    finer = SELECTION in recipe.steps and global_pools_to_means(tuned)
-    graph, given = graph_of(tuned.tree), prepared.content
-    if edits.layers or finer:
-        given = finished(tuned, prepared)
+    tree, is_circle = edited(prepared, edits), prepared.model.format == "circle"
+    if SELECTION in recipe.steps and not (is_circle and recipe.dtype == "int8"):  # onert lacks it.
+        for editor in GraphEditor.of_all(tree):
+            global_pools_to_means(editor)
+    tidy(tree)
+    graph, signatures = graph_of(tree), flatbuffer.signature_names(tree)
+    hidden = hide_circle_operators(tree)
+    content = _quantized(flatbuffer.serialise(tree), graph, recipe)
+    tree = flatbuffer.parse(content, prepared.model.label)
+    restore_circle_operators(tree, hidden)
+    integer, grids, dynamic = {}, dict[str, Grid](), []
+    for number, scope in graph.scopes.items():
+        editor = GraphEditor(tree, number)
+        if recipe.dtype == "uint8":
+            make_unsigned(editor, graph, recipe)
+        tensors = editor.graph.tensors
+        found = {text(t.name): grid for t in tensors if (grid := grid_of(t))}
+        grids |= {name: grid for name, grid in found.items() if name in graph.makers}
+        for stored in editor.graph.operators:
+            name = text(tensors[stored.outputs[0]].name) if stored.outputs else ""
+            operator = graph.makers.get(name)
+            if not operator or recipe.precision(operator.name) == FLOAT:
+                continue
+            if dtype := _integer_type(editor, stored):
+                integer[operator.name] = dtype
+                if dtype != "uint8":
+                    _mend_bias(editor, stored, graph, operator)
+            elif not is_circle and quantize_cell(editor, stored):
+                integer[operator.name] = recipe.precision(operator.name)
+                dynamic.append(operator.name)
+        if scope.is_entry:
+            grids |= set_ends(editor, graph, recipe, number, signatures)
+        if is_circle:
+            reroute_quantizing(editor)
+    mark_rescaled(tree, edits)
+    flatbuffer.name_uniquely(tree)
+    if len(tree.subgraphs) > 1:
+        GraphEditor(tree).share_equal_buffers()
+    GraphEditor(tree).drop_unused()
+    content = flatbuffer.serialise(tree, prepared.content[4:8])
+    return Built(with_attachments_of(prepared.content, content), integer, grids, dynamic)
+
+
+def _quantized(content: bytes, graph: Graph, recipe: Recipe) -> bytes:
     values = {
         name: {
             key: np.full((1,) * len(graph.type_of(name).shape or ()), end, np.float32)
@@ -47,36 +95,22 @@ def quantize(prepared: Loaded, edits: Edits, recipe: Recipe) -> Built:
         for name, ends in recipe.ranges.items()
     }
     with _quietly():
-        tool = _configured(given, graph, recipe)
-        content = bytes(tool.quantize(values, enable_progress_report=False).quantized_model)
-    editor = GraphEditor(flatbuffer.parse(content, prepared.model.label))
-    tensors, integer = editor.graph.tensors, {}
-    grids = {text(t.name): grid for t in tensors if (grid := grid_of(t))}
-    for stored in editor.graph.operators:
-        operator = (
-            graph.makers.get(text(tensors[stored.outputs[0]].name)) if stored.outputs else None
-        )
-        if operator and graph.floats(operator.inputs + operator.outputs):
-            touched = [tensors[index] for index in stored.outputs + stored.inputs if index >= 0]
-            found = [grid.dtype for grid in map(grid_of, touched) if grid]
-            if found and not any(t.type == flatbuffer.Type.FLOAT32 for t in touched):
-                integer[operator.name] = found[0]
-                _mend_bias(editor, stored, graph, operator)
-    signatures = flatbuffer.signature_names(prepared.content)
-    grids = {name: grid for name, grid in grids.items() if name in graph.makers}
-    grids |= set_ends(editor, graph, recipe, signatures)
-    mark_rescaled(editor, edits)
-    flatbuffer.name_uniquely(editor.tree)
-    editor.drop_unused()
-    content = with_attachments_of(prepared.content, flatbuffer.serialise(editor.tree))
-    return Built(content, integer, grids)
+        tool = _configured(content, graph, recipe)
+        return bytes(tool.quantize(values, enable_progress_report=False).quantized_model)
+
+
+def _integer_type(editor: GraphEditor, stored: Any) -> str:
+    """That of an operator which has come to touch no float, or else ""."""
+    touched = [editor.graph.tensors[x] for x in stored.outputs + stored.inputs if x >= 0]
+    found = [grid.dtype for grid in map(grid_of, touched) if grid]
+    return found[0] if found and all(t.type != flatbuffer.Type.FLOAT32 for t in touched) else ""
 
 
 def _configured(content: bytes, graph: Graph, recipe: Recipe) -> Any:
     """Inputs and outputs stay floats here, and so does an operator that lacks its type's kernel."""
-    tool = quantizer.Quantizer(bytearray(content))
+    tool = _Quantizer(bytearray(content))
     tool.update_quantization_recipe(".*", "*", algorithm_key="no_quantize")
-    for dtype, bits in {"int8": 8, "int16": 16}.items():
+    for dtype, bits in {"int8": 8, "uint8": 8, "int16": 16}.items():
         chosen = [op for op in graph.operators if recipe.precision(op.name) == dtype]
         scopes = "^(?:{})".format("|".join(map(_scope, chosen)))
         if chosen:

@@ -9,12 +9,20 @@ from numpy.typing import NDArray
 
 from calispan.tasks.backends.litert import flatbuffer
 from calispan.tasks.backends.litert.describe import observed_tensors
-from calispan.tasks.backends.litert.flatbuffer import Op
+from calispan.tasks.backends.litert.editor import GraphEditor
+from calispan.tasks.backends.litert.flatbuffer import Op, opcode
 from calispan.tasks.backends.litert.greeting import without_greeting
 from calispan.tasks.backends.litert.probes import expose, insert_reductions
 from calispan.tasks.backends.litert.running_copy import make_runnable
 from calispan.tasks.backends.litert.special_values import repair_special_values
-from calispan.tasks.backends.protocol import Probes
+from calispan.tasks.backends.litert.subgraphs import (
+    called,
+    is_replayable,
+    keep_subgraphs,
+    replay_call,
+)
+from calispan.tasks.backends.litert.weights import load_tree
+from calispan.tasks.backends.protocol import Enter, Probes
 from calispan.tasks.core.model import Loaded
 
 # State that `reset_all_variables` does not reach. Only a new interpreter forgets it.
@@ -26,18 +34,28 @@ _VIEW_IS_HELD = "reference to internal data"
 
 class LiteRtSession:
     def __init__(self, loaded: Loaded, probes: Probes) -> None:
-        tree = flatbuffer.parse(loaded.content, loaded.model.label)
-        graph = tree.subgraphs[0]
+        tree = load_tree(loaded)
+        subgraph = loaded.model.entry if probes.subgraph is None else probes.subgraph
+        graph, observed = tree.subgraphs[subgraph], observed_tensors(tree)
+        indices = {column: observed[column][1] for column in loaded.model.columns_of(subgraph)}
+        self._calls = [
+            (opcode(tree, operator), called(operator), list(operator.inputs))
+            for operator in graph.operators
+            if probes.calls and is_replayable(tree, operator)
+        ]
         self._inputs, self._outputs = list(graph.inputs), list(graph.outputs)
         self._declared_shapes = [tuple(graph.tensors[index].shape) for index in graph.inputs]
+        keep_subgraphs(tree, [subgraph])
+        codes = {opcode(tree, operator) for each in tree.subgraphs for operator in each.operators}
         self._has_variables = any(t.isVariable for g in tree.subgraphs for t in g.tensors)
-        self._has_hidden_state = any(c.builtinCode in _HIDDEN_STATE for c in tree.operatorCodes)
-        columns = [index for _, index in observed_tensors(tree)]
-        make_runnable(tree)
+        self._has_hidden_state = bool(codes & _HIDDEN_STATE)
+        make_runnable(tree, keep_integers=probes.as_stored)
         if probes.exposed:
             repair_special_values(tree)
-        self._exposed = expose(tree, {column: columns[column] for column in sorted(probes.exposed)})
-        self._reductions = insert_reductions(tree, columns) if probes.reduce else -1
+        self._exposed = {column: indices[column] for column in probes.exposed}
+        expose(tree, {*self._exposed.values(), *(x for *_, given in self._calls for x in given)})
+        self._reductions = insert_reductions(tree, list(indices.values())) if probes.reduce else -1
+        GraphEditor(tree).drop_unused_buffers()
         self._running_copy = flatbuffer.serialise(tree)
         self._start()
 
@@ -87,6 +105,10 @@ class LiteRtSession:
 
     def outputs(self) -> list[NDArray[Any]]:
         return [self._view(index).copy() for index in self._outputs]
+
+    def replay(self, enter: Enter) -> None:
+        for code, subgraphs, given in self._calls:
+            replay_call(code, subgraphs, [self._view(index).copy() for index in given], enter)
 
     def _view(self, index: int) -> NDArray[Any]:
         try:

@@ -16,10 +16,10 @@ from calispan.tasks.core.errors import CalispanError, require
 from calispan.tasks.core.graph import Graph, Operator
 from calispan.tasks.core.model import Loaded, Model
 from calispan.tasks.core.ranges import Ranges
-from calispan.tasks.core.recipe import Recipe
+from calispan.tasks.core.recipe import UINT8_IS_FOR_CIRCLE, Recipe
 
 MAY_ABORT = INTEGER_ENDS = BUILDS_IN_PYTHON = False
-WHY_PASSED_OVER = "it only picks among float values"
+WHY_PASSED_OVER = "it only picks among float values, or has no integer kernel in this form"
 
 
 def read_graph(loaded: Loaded) -> Graph:
@@ -53,8 +53,10 @@ def export_ranges(ranges: Ranges, loaded: Loaded | None, to: str, profile_data: 
     return calibration_cache.encode(ranges)
 
 
-def check_quantizable(model: Model) -> None:
+def check_quantizable(model: Model, dtype: str) -> None:
     require("onnx_ir", "onnx")
+    if dtype == "uint8":
+        raise CalispanError(f"{model.label}: {UINT8_IS_FOR_CIRCLE}")
     size = sum(path.stat().st_size for path in (model.path, *model.weight_files))
     if size >= onnx.checker.MAXIMUM_PROTOBUF:
         raise CalispanError(
@@ -89,6 +91,10 @@ def quantizes(operator: Operator) -> bool:
 def counts_as_float(operator: Operator) -> bool:
     """In QDQ form, every tensor is a float on its way to the next operator that computes."""
     return operator.computes
+
+
+def deployment_caveat(quantized: Loaded) -> str:
+    return ""
 
 
 def quantize(prepared: Loaded, edits: Edits, recipe: Recipe) -> Built:

@@ -9,16 +9,15 @@ from onnxruntime.quantization import calibrate, registry
 
 from calispan.tasks.core.errors import warn
 from calispan.tasks.core.graph import Graph
-from calispan.tasks.core.ranges import Ranges, check_usable, unusable
+from calispan.tasks.core.ranges import Ranges, by_name, check_usable, unusable
 
 
 def encode(ranges: Ranges) -> bytes:
     data = {}
-    for column in np.flatnonzero(ranges.usable):
-        tensor = ranges.tensors[column]
+    for tensor, low, high in by_name(ranges):
         # With any other type than the tensor's own, the quantized model does not load.
         limit = min(np.finfo(tensor.dtype).max, np.finfo(np.float32).max)
-        ends = np.clip([ranges.minima[column], ranges.maxima[column]], -limit, limit)
+        ends = np.clip([low, high], -limit, limit)
         if tensor.dtype != "float64":
             data[tensor.name] = tuple(np.array([end], tensor.dtype) for end in ends)
     # Labelled MinMax whatever chose the ranges, since that is what quantize_static asks for.
@@ -36,6 +35,7 @@ def check_enough(ranges: Ranges, graph: Graph | None) -> None:
         names = {
             x for op in graph.operators if op.op_type in quantized for x in op.inputs + op.outputs
         }
-        needed = np.array([tensor.name in names for tensor in ranges.tensors])
+        needed = np.array([graph.name_of(tensor) in names for tensor in ranges.tensors])
     check_usable(ranges, needed, "ONNX Runtime's quantizer")
-    warn(f"No range is written for {unusable(ranges)}.")
+    if lacking := unusable(ranges):
+        warn(f"No range is written for {lacking}.")

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
-from calispan.tasks.backends.onnx.graph import read_model
+from calispan.tasks.backends.onnx.ir_models import read_model, serialised
 from calispan.tasks.backends.onnx.nodes import Nodes
 from calispan.tasks.core.edits import EQUALISED, SMOOTHED, Edits, InputEdit, LayerEdit
 from calispan.tasks.core.model import Loaded
@@ -26,7 +26,7 @@ def edit(prepared: Loaded, edits: Edits) -> bytes:
     model, content = Editor(read_model(prepared), edits).finished(), io.BytesIO()
     stored = list(model.graph.initializers.values())
     model.graph.initializers.clear()
-    content.write(ir.serde.serialize_model(model).SerializeToString())
+    content.write(serialised(model))
     for value in stored:
         assert value.const_value is not None
         piece = onnx.ModelProto()
@@ -42,7 +42,7 @@ class Editor:
         self.biases: dict[ir.Node, NDArray[np.float32]] = {}
         """Those still to add, since a MatMul has no input for one."""
         values = ir.convenience.create_value_mapping(model.graph)
-        makers = {value.name: node for node in model.graph for value in node.outputs}
+        makers = {value.name: node for node in model.graph.all_nodes() for value in node.outputs}
         for name, array in edits.constants.items():
             old = values[name]
             self.nodes.rename(old, f"{name}/replaced")
@@ -58,19 +58,19 @@ class Editor:
             with self.nodes.replacing(product, "product") as place:
                 added = self.nodes.constant(f"{product.name}/bias", bias)
                 place.result = self.nodes.add("Add", [product, added], "biased", place.before)
-        for value in (value for node in self.model.graph for value in node.outputs):
+        for value in (value for node in self.model.graph.all_nodes() for value in node.outputs):
             if value.name in self._edits.rescaled:
                 self.nodes.rename(value, value.name + EQUALISED)
         RemoveUnusedNodesPass()(self.model)
         return self.model
 
     def _smooth(self, value: ir.Value, readers: list[ir.Node], edit: InputEdit) -> None:
-        name, result = f"{value.name}{SMOOTHED}", value
+        name, result, before = f"{value.name}{SMOOTHED}", value, self.nodes.ahead_of(readers)
         steps = {"Mul": edit.scale} | ({} if edit.offset is None else {"Add": edit.offset})
         for number, (op_type, values) in enumerate(steps.items(), 1):
             inputs = [result, self.nodes.constant(f"{name}/{op_type}", values)]
             result = self.nodes.add(
-                op_type, inputs, name if number == len(steps) else f"{name}/scaled", readers[0]
+                op_type, inputs, name if number == len(steps) else f"{name}/scaled", before
             )
             result.type, result.shape = ir.TensorType(ir.DataType.FLOAT), value.shape
         for reader in readers:

@@ -7,11 +7,17 @@ from typing import Any
 
 import onnxruntime
 
+from calispan.tasks.backends.onnx.external_data import follow_links
+
 _FATAL_ONLY = 4  # Failures are raised, and need not be logged as well.
 
 
 def start_session(
-    proto: Any, folder: Path, optimise: bool = True, files: Mapping[str, bytes] | None = None
+    proto: Any,
+    folder: Path,
+    optimise: bool = True,
+    files: Mapping[str, bytes] | None = None,
+    fuse_qdq: bool = True,
 ) -> Any:
     """External data is read from `files`, by their names, or else from the folder."""
     options = onnxruntime.SessionOptions()
@@ -19,12 +25,16 @@ def start_session(
     options.log_severity_level = _FATAL_ONLY
     # A plan is kept for every shape met, which grows without bound when lengths vary.
     options.enable_mem_pattern = not any(
-        axis.dim_value <= 0 for x in proto.graph.input for axis in x.type.tensor_type.shape.dim[1:]
+        not x.type.tensor_type.HasField("shape")
+        or any(axis.dim_value <= 0 for axis in x.type.tensor_type.shape.dim[1:])
+        for x in proto.graph.input
     )
     if not optimise:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     key = "session.model_external_initializers_file_folder_path"
-    options.add_session_config_entry(key, str(folder))
+    options.add_session_config_entry(key, str(folder if files else follow_links(proto, folder)))
+    if not fuse_qdq:  # An integer kernel would round the activations too.
+        options.add_session_config_entry("session.disable_quant_qdq", "1")
     if files:
         lengths = list(map(len, files.values()))
         options.add_external_initializers_from_files_in_memory(

@@ -1,5 +1,6 @@
 """Forms of QDQ that ONNX Runtime turns into integer kernels, with fixed shapes or dynamic ones."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,9 @@ from numpy.typing import NDArray
 
 from calispan.tasks.backends.onnx.nodes import Nodes
 from calispan.tasks.core.grid import round_weights, storable, weight_scales
+
+RUNTIME_DOMAIN = "com.microsoft"
+_LSTM_INPUTS = 8
 
 
 def as_gemm(nodes: Nodes, node: ir.Node, rows: ir.Value, outputs: int) -> ir.Node:
@@ -54,3 +58,23 @@ def gather_integers(nodes: Nodes, node: ir.Node, name: str, table: NDArray[Any],
         one = nodes.constant(f"{name}_unit", np.ones((), table.dtype))
         rows = nodes.add("DequantizeLinear", [rows, one], f"{name}/steps", place.before)
         place.result = nodes.add("Mul", [rows, units], f"{name}/scaled", place.before)
+
+
+def as_dynamic_lstm(
+    nodes: Nodes, node: ir.Node, weights: Sequence[NDArray[Any]], bits: int
+) -> None:
+    """The runtime's one integer LSTM. It takes and gives floats, and rounds them at each step."""
+    parameters = []
+    for position, matrix in enumerate(weights, 1):
+        rows = matrix.reshape(-1, matrix.shape[-1])
+        scales = storable(weight_scales(rows, 0, bits), "float32")
+        steps = round_weights(rows, scales, 0, bits).reshape(matrix.shape).swapaxes(1, 2)
+        name = f"{node.name or 'lstm'}/weights_{position}"
+        stored, *own = nodes.stored_weights(name, steps, scales.reshape(matrix.shape[:2]))
+        node.replace_input_with(position, stored)
+        parameters += own
+    node.resize_inputs(_LSTM_INPUTS + len(parameters))
+    for position, value in enumerate(parameters, _LSTM_INPUTS):
+        node.replace_input_with(position, value)
+    node.attributes.pop("layout", None)
+    node.domain, node.op_type = RUNTIME_DOMAIN, "DynamicQuantizeLSTM"

@@ -1,18 +1,16 @@
 """An ONNX model as a Graph."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
-from onnx_ir.passes.common import ShapeInferencePass
-from onnx_ir.traversal import RecursiveGraphIterator
 
-from calispan.tasks.backends.onnx.preparing import on_opset
-from calispan.tasks.backends.onnx.skeleton import own_extent, skeleton
-from calispan.tasks.core.graph import Graph, Kind, Layer, Operator, TensorType, Window
+from calispan.tasks.backends.onnx.ir_models import infer_shapes, names_by_key, read_model
+from calispan.tasks.backends.onnx.layout import is_call
+from calispan.tasks.core.graph import Graph, Kind, Layer, Operator, Scope, TensorType, Window
 from calispan.tasks.core.lazy import Lazy
 from calispan.tasks.core.model import Loaded, Model
 
@@ -40,6 +38,8 @@ _NAMES = {
     Kind.SLICE: "Slice",
     Kind.EXPAND: "Expand",
     Kind.CONCAT: "Concat",
+    Kind.RECURRENT: "LSTM GRU RNN",
+    Kind.CALL: "If Loop Scan SequenceMap",
 }
 _CONTROLS = {
     "Resize": (1, 2),
@@ -57,62 +57,60 @@ _CONTROLS = {
 _KINDS = {name: kind for kind, names in _NAMES.items() for name in names.split()}
 
 
-def read_model(loaded: Loaded, least_opset: int = 0) -> ir.Model:
-    """Its large weights are views of the file's bytes."""
-    proto = skeleton(loaded)
-    proto = on_opset(proto, least_opset) if least_opset else proto
-    model = ir.serde.deserialize_model(proto)
-    ir.external_data.set_base_dir(model.graph, loaded.model.path.parent)
-    for tensor in proto.graph.initializer:
-        if extent := own_extent(tensor):
-            dtype, stored = (
-                ir.DataType(tensor.data_type),
-                memoryview(loaded.content)[extent[0] :][: extent[1]],
-            )
-            packed = ir.PackedTensor if dtype.bitwidth < 8 else None
-            values = np.frombuffer(stored, np.uint8 if packed else dtype.numpy())
-            model.graph.initializers[tensor.name].const_value = (
-                packed(values, dtype, shape=ir.Shape(tensor.dims), name=tensor.name)
-                if packed
-                else ir.Tensor(values.reshape(tensor.dims), dtype, name=tensor.name)
-            )
-    return model
-
-
 def read_graph(loaded: Loaded) -> Graph:
     return graph_of(read_model(loaded), loaded.model)
 
 
 def graph_of(model: ir.Model, described: Model) -> Graph:
     """This fills in the shapes of `model`."""
-    graph = ShapeInferencePass(check_type=False, strict_mode=False)(model).model.graph
-    values = [*graph.inputs, *graph.initializers.values(), *(x for n in graph for x in n.outputs)]
+    names = names_by_key(model)
+    keyed = {tensor.key: names[tensor.key] for tensor in described.tensors}
+    infer_shapes(model)
+    scopes: dict[int, Scope] = {}
+    values: list[ir.Value] = []
+
+    def operators(graph: ir.Graph) -> Iterator[Operator]:
+        number, inputs = len(scopes), (x for x in graph.inputs if not x.is_initializer())
+        scopes[number] = Scope(
+            tuple(map(_name, inputs)), tuple(map(_name, graph.outputs)), not number
+        )
+        values.extend((*graph.inputs, *graph.initializers.values()))
+        for node in graph:
+            values.extend(node.outputs)
+            observed = is_call(node.domain, node.op_type, model.opset_imports.get("", 0))
+            inner = subgraphs_of(node) if observed else []
+            for each in inner:
+                yield from operators(each)
+            results = [x for each in inner for x in each.outputs] if inner else _captured(node)
+            yield _operator(node, results, number)
+
+    found = tuple(operators(model.graph))
     types = {_name(value): _type(value) for value in values}
     for tensor in described.tensors:  # These include what only ONNX Runtime can type.
-        if tensor.name in types:
-            types[tensor.name] = types[tensor.name]._replace(dtype=tensor.dtype)
+        if (name := keyed[tensor.key]) in types:
+            types[name] = types[name]._replace(dtype=tensor.dtype)
     constants: dict[str, Callable[[], NDArray[Any]]] = {}
     for value in values:
         if (stored := ir.convenience.get_const_tensor(value)) is not None:
             constants[_name(value)] = stored.numpy
             types[_name(value)] = TensorType(_dtype(stored.dtype), tuple(stored.shape.numpy()))
-    for node in graph:
+    for node in model.graph.all_nodes():
         if node.op_type == "ConstantOfShape":
             fill = node.attributes.get_tensor("value")
             constants[_fill_name(node)] = partial(np.zeros, 1) if fill is None else fill.numpy
             types[_fill_name(node)] = _type(node.outputs[0])._replace(shape=(1,))
-    return Graph(
-        inputs=tuple(spec.name for spec in described.inputs),
-        outputs=described.outputs,
-        operators=tuple(map(_operator, graph)),
-        types=types,
-        constants=Lazy(constants, keep=False),
-    )
+    return Graph(scopes, found, types, Lazy(constants, keep=False), keyed)
 
 
-def _operator(node: ir.Node) -> Operator:
+def subgraphs_of(node: ir.Node) -> list[ir.Graph]:
+    """In the order of their numbers."""
+    attributes = (node.attributes[name] for name in sorted(node.attributes, reverse=True))
+    return [x.as_graph() for x in attributes if x.type == ir.AttributeType.GRAPH]
+
+
+def _operator(node: ir.Node, also_read: Iterable[ir.Value], subgraph: int) -> Operator:
     kind = Kind.OTHER if node.domain else _KINDS.get(node.op_type, Kind.OTHER)
-    inputs = [*map(_name, node.inputs), *dict.fromkeys(map(_name, _captured(node)))]
+    inputs = [*map(_name, node.inputs), *dict.fromkeys(map(_name, also_read))]
     permutation = None
     if kind is Kind.FILL:
         inputs.append(_fill_name(node))
@@ -134,6 +132,7 @@ def _operator(node: ir.Node) -> Operator:
         controls=_CONTROLS.get(node.op_type, ()),
         alias=node.name or "",
         spreads=node.op_type == "ConvTranspose",
+        subgraph=subgraph,
     )
 
 
@@ -192,10 +191,8 @@ def _window(node: ir.Node) -> Window | None:
 
 def _captured(node: ir.Node) -> Iterator[ir.Value]:
     """The outer tensors that the node's subgraphs read."""
-    for attribute in node.attributes.values():
-        if attribute.type == ir.AttributeType.GRAPH:
-            for inner in RecursiveGraphIterator(attribute.as_graph()):
-                yield from (x for x in inner.inputs if x is not None and x.graph is node.graph)
+    inner = (each for graph in subgraphs_of(node) for each in graph.all_nodes())
+    return (x for each in inner for x in each.inputs if x is not None and x.graph is node.graph)
 
 
 def _fill_name(node: ir.Node) -> str:

@@ -9,6 +9,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
+from calispan.tasks.backends.onnx.graph import subgraphs_of
 from calispan.tasks.core.grid import Grid
 
 
@@ -19,12 +20,12 @@ class Place:
 
 
 class Nodes:
-    """Each new node goes just before the node that is given."""
+    """Each new node goes just before the node that is given. Initializers go in the main graph."""
 
     def __init__(self, graph: ir.Graph) -> None:
         self._graph = graph
         self._taken = set(ir.convenience.create_value_mapping(graph))
-        self._node_names = {node.name for node in graph}
+        self._node_names = {node.name for node in graph.all_nodes()}
 
     def constant(self, name: str, values: NDArray[Any]) -> ir.Value:
         return self.initializer(name, ir.Tensor(np.asarray(values, order="C")))
@@ -40,6 +41,18 @@ class Nodes:
         self._graph.register_initializer(value)
         return value
 
+    def ahead_of(self, nodes: Sequence[ir.Node]) -> ir.Node:
+        """The last place from which a result reaches all these nodes, in whichever subgraphs."""
+        if all(node.graph is nodes[0].graph for node in nodes):
+            return nodes[0]
+        callers = {g: node for node in self._graph.all_nodes() for g in subgraphs_of(node)}
+
+        def outwards(node: ir.Node) -> list[ir.Node]:
+            return [node, *(outwards(callers[node.graph]) if node.graph in callers else ())]
+
+        shared = set.intersection(*({x.graph for x in outwards(node)} for node in nodes))
+        return next(node for node in outwards(nodes[0]) if node.graph in shared)
+
     def rename(self, value: ir.Value, name: str) -> None:
         self._taken.discard(value.name or "")
         value.name = self._fresh(name)
@@ -52,10 +65,10 @@ class Nodes:
         """
         maker, uses = value.producer(), list(value.uses())
         assert maker
-        place = Place(ir.node("Identity", []), value)
-        self._graph.insert_after(maker, place.before)
+        graph, place = _graph_of(maker), Place(ir.node("Identity", []), value)
+        graph.insert_after(maker, place.before)
         yield place
-        self._graph.remove(place.before)
+        graph.remove(place.before)
         for node, position in uses:
             node.replace_input_with(position, place.result)
         if suffix or value.is_graph_output():
@@ -67,9 +80,9 @@ class Nodes:
                 value.shape,
                 value.doc_string,
             )
-        for position, output in enumerate(self._graph.outputs):
+        for position, output in enumerate(graph.outputs):
             if output is value:
-                self._graph.outputs[position] = place.result
+                graph.outputs[position] = place.result
 
     def add(
         self,
@@ -85,25 +98,21 @@ class Nodes:
         while node.name in self._node_names:
             node.name += "_"
         self._node_names.add(node.name)
-        self._graph.insert_before(before, node)
+        _graph_of(before).insert_before(before, node)
         return node.outputs[0]
 
+    def stored_weights(
+        self, name: str, steps: NDArray[Any], scales: NDArray[Any]
+    ) -> list[ir.Value]:
+        zeros = np.zeros(scales.shape, steps.dtype)
+        stored = {"quantized": steps, "scale": scales, "zero_point": zeros}
+        return [self.constant(f"{name}_{part}", values) for part, values in stored.items()]
+
     def weights(
-        self,
-        name: str,
-        steps: NDArray[Any],
-        scales: NDArray[Any],
-        axis: int | None,
-        before: ir.Node,
+        self, name: str, stored: Sequence[ir.Value], axis: int | None, before: ir.Node
     ) -> ir.Value:
-        stored = {
-            "quantized": steps,
-            "scale": scales,
-            "zero_point": np.zeros(scales.shape, steps.dtype),
-        }
-        inputs = [self.constant(f"{name}_{part}", values) for part, values in stored.items()]
         attributes = {} if axis is None else {"axis": axis}
-        return self.add("DequantizeLinear", inputs, f"{name}_dequantized", before, **attributes)
+        return self.add("DequantizeLinear", stored, f"{name}_dequantized", before, **attributes)
 
     def dequantize(
         self, value: ir.Value, name: str, grid: Grid, float_type: str, before: ir.Node
@@ -130,7 +139,7 @@ class Nodes:
         (old,) = node.outputs
         name, is_output = old.name, old.is_graph_output()
         old.replace_all_uses_with(value, replace_graph_outputs=True)
-        self._graph.remove(node, safe=True)
+        _graph_of(node).remove(node, safe=True)
         value.name = name
         if is_output:
             value.type, value.shape = old.type, old.shape
@@ -147,3 +156,8 @@ class Nodes:
             name, number = f"{wanted}_{number}", number + 1
         self._taken.add(name)
         return name
+
+
+def _graph_of(node: ir.Node) -> ir.Graph:
+    assert node.graph is not None
+    return node.graph

@@ -12,8 +12,14 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from calispan.tasks.backends.onnx.editing import Editor
-from calispan.tasks.backends.onnx.fused_forms import as_gemm, gather_integers
-from calispan.tasks.backends.onnx.graph import graph_of, read_model
+from calispan.tasks.backends.onnx.fused_forms import (
+    RUNTIME_DOMAIN,
+    as_dynamic_lstm,
+    as_gemm,
+    gather_integers,
+)
+from calispan.tasks.backends.onnx.graph import graph_of
+from calispan.tasks.backends.onnx.ir_models import read_model, serialised
 from calispan.tasks.backends.onnx.preparing import INT16_OPSET
 from calispan.tasks.backends.protocol import Built
 from calispan.tasks.core.edits import Edits
@@ -38,9 +44,9 @@ QUANTIZED = _SAME_GRID | {
     *("Conv", "ConvTranspose", "Gemm", "MatMul", "Add", "Mul", "Concat", "Where", "Pad", "CumSum"),
     *("Relu", "Clip", "LeakyRelu", "Sigmoid", "Softmax", "ArgMax"),
     *("AveragePool", "GlobalAveragePool"),
-    *("BatchNormalization", "InstanceNormalization", "LayerNormalization"),
+    *("BatchNormalization", "InstanceNormalization", "LayerNormalization", "LSTM"),
 }
-"""The operators that ONNX Runtime's quantizer takes by default."""
+"""The operators that ONNX Runtime's quantizers take by default."""
 _TYPES = ("float32", "float16")
 _BIAS = 2
 
@@ -55,8 +61,8 @@ def quantize(prepared: Loaded, edits: Edits, recipe: Recipe) -> Built:
     writer.write()
     for value, declared in zip(editor.model.graph.outputs, outputs, strict=True):
         value.type, value.shape = declared  # Reading the graph may have renamed dynamic axes.
-    content = ir.serde.serialize_model(editor.finished()).SerializeToString()
-    return Built(content, writer.integer, writer.grids)
+    content = serialised(editor.finished())
+    return Built(content, writer.integer, writer.grids, writer.dynamic)
 
 
 class _Writer:
@@ -64,15 +70,17 @@ class _Writer:
         self.model, self._graph, self._recipe = editor.model, graph, recipe
         self.integer: dict[str, str] = {}
         self.grids: dict[str, Grid] = {}
+        self.dynamic: list[str] = []
         self._nodes, self._biases = editor.nodes, editor.biases
         self._fast = SELECTION in recipe.steps and not recipe.integer_only
         self._shared: dict[tuple[Any, ...], ir.Value] = {}
+        self._stored: dict[tuple[Any, ...], list[ir.Value]] = {}
         self._on_grid: dict[ir.Value, Grid] = {}
 
     def write(self) -> None:
         named = (
             (node, next(filter(None, (x.name for x in node.outputs)), ""))
-            for node in self.model.graph
+            for node in self.model.graph.all_nodes()
         )
         known = [
             (node, self._graph.makers[name]) for node, name in named if name in self._graph.makers
@@ -82,10 +90,29 @@ class _Writer:
                 continue
             dtype = self._recipe.precision(operator.name)
             data = list(self._data_inputs(node, operator))
-            if dtype != FLOAT and data and self._worth_quantizing(node, operator):
+            if operator.kind in (Kind.RECURRENT, Kind.CALL):
+                self._lstm(node, operator, dtype)
+            elif dtype != FLOAT and data and self._worth_quantizing(node, operator):
                 self._quantize(node, operator, data, dtype)
             elif self._graph.layer(operator):
                 self._keep_in_float(node, operator)
+
+    def _lstm(self, node: ir.Node, operator: Operator, dtype: str) -> None:
+        """Other recurrent operators have no integer kernel, and a call's own ends stay floats."""
+        names, constants = operator.inputs[1:3], self._graph.constants
+        plain = all(x in constants and self._graph.type_of(x).dtype == FLOAT for x in names)
+        if (
+            node.op_type == "LSTM"
+            and dtype != FLOAT
+            and plain
+            and not node.attributes.get_int("layout")
+        ):
+            as_dynamic_lstm(
+                self._nodes, node, [constants[x] for x in names], self._recipe.weight_bits
+            )
+            self.model.opset_imports.setdefault(RUNTIME_DOMAIN, 1)
+            self.integer[operator.name] = dtype
+            self.dynamic.append(operator.name)
 
     def _data_inputs(self, node: ir.Node, operator: Operator) -> Iterator[int]:
         layer = self._graph.layer(operator)
@@ -151,11 +178,12 @@ class _Writer:
     def _input(self, node: ir.Node, position: int, name: str, dtype: str) -> Grid:
         value, float_type = node.inputs[position], self._graph.type_of(name).dtype
         assert value is not None
-        if value not in self._on_grid or (self._on_grid[value].dtype == "int16") != (
-            dtype == "int16"
-        ):
-            if (value, dtype) not in self._shared:
-                grid = self._grid(name, dtype)
+        grid, key = self._on_grid.get(value), (value, dtype, node.graph)
+        grid = grid if grid and (grid.dtype == "int16") == (dtype == "int16") else None
+        # The runtime fuses an operator only with a pair that is in the same subgraph.
+        if not grid or value.graph is not node.graph:
+            if key not in self._shared:
+                grid = grid or self._grid(name, dtype)
                 if name in self._graph.constants:
                     steps = grid.quantize(self._graph.constants[name])
                     stored = self._nodes.constant(f"{name}_quantized", steps)
@@ -163,8 +191,8 @@ class _Writer:
                 else:
                     made = self._nodes.round_trip(value, name, grid, float_type, node)
                     self.grids.setdefault(name, grid)
-                self._shared[value, dtype], self._on_grid[made] = made, grid
-            value = self._shared[value, dtype]
+                self._shared[key], self._on_grid[made] = made, grid
+            value = self._shared[key]
             node.replace_input_with(position, value)
         return self._on_grid[value]
 
@@ -190,16 +218,20 @@ class _Writer:
         scales = scales if bias is None else fitting_bias(scales, bias, source.scale)
         scales = storable(scales, weights.dtype.name)
         key = (name, axis, scales.tobytes())
-        if key not in self._shared:
+        if key not in self._stored:
             steps = round_weights(weights, scales, axis, bits)
-            self._shared[key] = self._nodes.weights(name, steps, scales, axis, node)
-        node.replace_input_with(layer.weights, self._shared[key])
+            self._stored[key] = self._nodes.stored_weights(name, steps, scales)
+        if (key, node.graph) not in self._shared:
+            self._shared[key, node.graph] = self._nodes.weights(name, self._stored[key], axis, node)
+        node.replace_input_with(layer.weights, self._shared[key, node.graph])
         if bias is not None:
             units = (scales.astype(float) * source.scale).astype(np.float32)
-            stored = np.rint(bias / units.astype(float)).astype(np.int32)
+            stored = self._nodes.stored_weights(
+                f"{operator.name}/bias", np.rint(bias / units.astype(float)).astype(np.int32), units
+            )
             node.resize_inputs(_BIAS + 1)
             node.replace_input_with(
-                _BIAS, self._nodes.weights(f"{operator.name}/bias", stored, units, 0, node)
+                _BIAS, self._nodes.weights(f"{operator.name}/bias", stored, 0, node)
             )
         # Any other constant bias is better left in float, where that is allowed.
         left = bias is not None or (self._graph.bias(operator) and not self._recipe.integer_only)
@@ -209,12 +241,13 @@ class _Writer:
         """The node's first input as a matrix."""
         value = node.inputs[0]
         assert value
-        if (value, width) not in self._shared:
+        key = value, width, node.graph
+        if key not in self._shared:
             shape = self._nodes.constant(f"{value.name}/matrix", np.array([-1, width], np.int64))
-            self._shared[value, width] = self._nodes.add(
+            self._shared[key] = self._nodes.add(
                 "Reshape", [value, shape], f"{value.name}/rows", node
             )
-        return self._shared[value, width]
+        return self._shared[key]
 
     def _bias(
         self, node: ir.Node, operator: Operator, weights: NDArray[Any], axis: int | None
@@ -233,6 +266,8 @@ class _Writer:
         if len(readers) != 1 or value.is_graph_output() or readers[0].kind is not Kind.RECTIFIER:
             return name
         reader = readers[0]
+        if reader.subgraph != self._graph.makers[name].subgraph:
+            return name
         if value.consumers()[0].op_type != reader.op_type:  # A reshape was put in between.
             return name
         if not dtype == self._recipe.precision(reader.name) == "int8" or reader.inputs[0] != name:

@@ -6,6 +6,8 @@ computed as the model states it, while convolutions still get their fast layout.
 
 import threading
 from collections.abc import Sequence
+from functools import partial
+from itertools import chain
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -13,11 +15,20 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import TensorProto, helper
 
-from calispan.tasks.backends.onnx.describe import parse
+from calispan.tasks.backends.onnx.calls import (
+    Call,
+    calls_in,
+    inputs_of,
+    replay_call,
+    standalone,
+    type_for,
+)
 from calispan.tasks.backends.onnx.engine import runtime_errors, start_session
+from calispan.tasks.backends.onnx.inference import declared_types
+from calispan.tasks.backends.onnx.protos import lay_out, parse, runnable
 from calispan.tasks.backends.onnx.skeleton import OWN_FILE, own_extent, skeleton
-from calispan.tasks.backends.protocol import Probes
-from calispan.tasks.core.model import Loaded, Model
+from calispan.tasks.backends.protocol import Enter, Probes
+from calispan.tasks.core.model import Loaded
 
 _REDUCTIONS = ("ReduceMin", "ReduceMax", "ReduceSum")
 # These only move values about, so their output has the extremes of their input.
@@ -28,21 +39,39 @@ _PREFIX = "calispan/"
 class _RunningCopy:
     """The loaded model. ONNX Runtime lets threads run it at once, so they share its weights."""
 
-    def __init__(self, loaded: Loaded, probes: Probes) -> None:
-        model, reduce = loaded.model, probes.reduce
+    def __init__(self, loaded: Loaded, probes: Probes, example: Sequence[Any]) -> None:
+        """A subgraph need not declare its inputs' types, so they are taken from the `example`."""
+        model, number = loaded.model, probes.subgraph or 0
         # The runtime cannot take some weights from memory and others from their own files.
         proto = parse(loaded.content, model.label) if model.weight_files else skeleton(loaded)
-        names = [tensor.name for tensor in model.tensors]
-        flat = _insert_reductions(proto, model) if reduce else names
-        self.exposed = {c: (names if probes.shaped else flat)[c] for c in probes.exposed}
-        listed = {value.name for value in proto.graph.output}
-        extra = sorted({*self.exposed.values(), *([_PREFIX] if reduce else [])} - listed)
+        layout = lay_out(proto, model.label)
+        body, values = layout.bodies[number], layout.values()
+        self.inputs, self.own_outputs = inputs_of(body), [x.name for x in body.graph.output]
+        self.calls = calls_in(body, layout.bodies) if probes.calls else []
+        if number:
+            declared, given = declared_types(proto.graph), zip(self.inputs, example, strict=True)
+            proto = standalone(proto, body, {x: type_for(v, declared.get(x)) for x, v in given})
+        proto = runnable(proto)
+        tensors = {column: model.tensors[column] for column in model.columns_of(number)}
+        names = {column: values[tensor.key] for column, tensor in tensors.items()}
+        self.halves = [i for i, tensor in enumerate(tensors.values()) if tensor.dtype == "float16"]
+        if probes.reduce:
+            dtypes = [(names[column], tensor.dtype) for column, tensor in tensors.items()]
+            flat = dict(zip(names, _insert_reductions(proto, dtypes), strict=True))
+            names = names if probes.shaped else flat
+        self.exposed = {column: names[column] for column in probes.exposed}
+        passed = (x for call in self.calls for x in chain(call.node.input, *call.captured) if x)
+        wanted = {*self.exposed.values(), *([_PREFIX] * probes.reduce), *passed}
+        listed = [value.name for value in proto.graph.output]
+        extra = sorted(wanted - {*listed, *self.inputs})
         proto.graph.output.extend(map(helper.make_empty_tensor_value_info, extra))
-        self.outputs = [*model.outputs, *extra]
+        self.outputs = [*listed, *extra]
         files = (
             {OWN_FILE: loaded.content} if any(map(own_extent, proto.graph.initializer)) else None
         )
-        self.engine = start_session(proto, model.path.parent, files=files)
+        self.engine = start_session(
+            proto, model.path.parent, files=files, fuse_qdq=probes.as_stored
+        )
 
 
 _in_use: WeakValueDictionary[object, _RunningCopy] = WeakValueDictionary()
@@ -51,24 +80,29 @@ _loading = threading.Lock()
 
 class OnnxSession:
     def __init__(self, loaded: Loaded, probes: Probes) -> None:
-        model, key = loaded.model, (loaded.model, probes)
+        self._model, self._results = loaded.model, dict[str, Any]()
+        self._waiting = (loaded, probes) if probes.subgraph else None
+        if not self._waiting:
+            self._load(loaded, probes, ())
+
+    def _load(self, loaded: Loaded, probes: Probes, example: Sequence[Any]) -> None:
+        key = loaded.model, probes
         with _loading:
-            copy = _in_use[key] = _in_use.get(key) or _RunningCopy(loaded, probes)
-        self._model, self._copy = model, copy
-        self._halves = [i for i, tensor in enumerate(model.tensors) if tensor.dtype == "float16"]
-        self._results: dict[str, Any] = {}
+            self._copy = _in_use[key] = _in_use.get(key) or _RunningCopy(loaded, probes, example)
+        self._waiting = None
 
     def run(self, inputs: Sequence[NDArray[Any]]) -> None:
-        self._results = {}
-        feed = {spec.name: tensor for spec, tensor in zip(self._model.inputs, inputs, strict=True)}
+        if self._waiting:
+            self._load(*self._waiting, inputs)
+        self._results = feed = dict(zip(self._copy.inputs, inputs, strict=True))
         with runtime_errors():
             values = self._copy.engine.run(self._copy.outputs, feed)
-        self._results = dict(zip(self._copy.outputs, values, strict=True))
+        self._results.update(zip(self._copy.outputs, values, strict=True))
 
     def reductions(self) -> NDArray[np.float32]:
         packed: NDArray[np.float32] = self._results[_PREFIX].reshape(3, -1)
-        if self._halves:
-            packed[:2, self._halves] = _as_half(packed[:2, self._halves])
+        if halves := self._copy.halves:
+            packed[:2, halves] = _as_half(packed[:2, halves])
         return packed
 
     def tensor(self, column: int) -> NDArray[Any]:
@@ -76,7 +110,16 @@ class OnnxSession:
         return _as_half(values) if self._model.tensors[column].dtype == "float16" else values
 
     def outputs(self) -> list[NDArray[Any]]:
-        return [self._results[name] for name in self._model.outputs]
+        return [self._results[name] for name in self._copy.own_outputs]
+
+    def replay(self, enter: Enter) -> None:
+        for call in self._copy.calls:
+            inputs = [self._results.get(name) for name in call.node.input]
+            replay_call(call.node, inputs, partial(self._run_body, enter, call))
+
+    def _run_body(self, enter: Enter, call: Call, which: int, inputs: Sequence[Any]) -> list[Any]:
+        outer = (self._results[name] for name in call.captured[which])
+        return enter(call.bodies[which], [*inputs, *outer])
 
 
 def _as_half(values: NDArray[Any]) -> NDArray[np.float16]:
@@ -85,8 +128,8 @@ def _as_half(values: NDArray[Any]) -> NDArray[np.float16]:
         return values.astype(np.float16)
 
 
-def _insert_reductions(proto: Any, model: Model) -> list[str]:
-    """Add the output that holds all minima, maxima and sums.
+def _insert_reductions(proto: Any, tensors: Sequence[tuple[str, str]]) -> list[str]:
+    """Add the output that holds all minima, maxima and sums. `tensors` are names with their types.
 
     Returns, for each column, a flat float32 tensor with its values. Exposing that one leaves the
     model's own tensors with the same readers, and so with the same kernels and the same bits.
@@ -94,7 +137,7 @@ def _insert_reductions(proto: Any, model: Model) -> list[str]:
     graph = proto.graph
     if not any(entry.domain in ("", "ai.onnx") for entry in proto.opset_import):
         proto.opset_import.append(helper.make_opsetid("", 13))
-    dtypes = {tensor.name: tensor.dtype for tensor in model.tensors}
+    dtypes = dict(tensors)
     flat: dict[str, str] = {}
     shape = helper.make_tensor("", TensorProto.INT64, [1], [-1])
     nodes = [helper.make_node("Constant", [], [f"{_PREFIX}shape"], value=shape)]
@@ -109,9 +152,9 @@ def _insert_reductions(proto: Any, model: Model) -> list[str]:
             helper.make_node(op, [flat[name]], [f"{flat[name]}/{op}"]) for op in _REDUCTIONS
         )
 
-    for tensor in model.tensors:
-        if tensor.key.kind == "input":
-            reduce(tensor.name)
+    for value in graph.input:
+        if value.name in dtypes:
+            reduce(value.name)
     for node in graph.node:
         nodes.append(node)
         for name in filter(dtypes.__contains__, node.output):
@@ -119,7 +162,7 @@ def _insert_reductions(proto: Any, model: Model) -> list[str]:
                 flat[name] = flat[node.input[0]]
             else:
                 reduce(name)
-    names = [flat[tensor.name] for tensor in model.tensors]
+    names = [flat[name] for name, _ in tensors]
     scalars = [f"{name}/{op}" for op in _REDUCTIONS for name in names]
     nodes.append(helper.make_node("Concat", scalars, [_PREFIX], axis=0))
     del graph.node[:]

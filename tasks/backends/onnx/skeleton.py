@@ -10,7 +10,7 @@ from typing import Any
 import onnx
 from onnx import external_data_helper
 
-from calispan.tasks.backends.onnx.describe import parse
+from calispan.tasks.backends.onnx.protos import parse
 from calispan.tasks.core.model import Loaded
 
 OWN_FILE = "calispan-own-file"

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 import calispan
-from calispan.tasks.methods.scales import scale_and_zero_point
+from calispan.tasks.core.scales import scale_and_zero_point
 from tests.helpers import make_runs, refused
 
 F = np.float32

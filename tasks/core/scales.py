@@ -1,8 +1,12 @@
 """A range's scale and zero point, by the arithmetic of ONE's quantizer."""
 
 import math
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
+
+from calispan.tasks.core.grid import Grid
 
 
 def scale_and_zero_point(minimum: float, maximum: float, dtype: str) -> tuple[float, int]:
@@ -17,3 +21,12 @@ def scale_and_zero_point(minimum: float, maximum: float, dtype: str) -> tuple[fl
     else:
         zero = 255 if maximum < 0 else float(np.float32(-low / scale))
     return float(np.float32(scale)), math.floor(zero + 0.5) - (128 if dtype == "int8" else 0)
+
+
+def unsigned_grid(minimum: float, maximum: float) -> Grid:
+    return Grid("uint8", *scale_and_zero_point(minimum, maximum, "uint8"))
+
+
+def unsigned_steps(weights: NDArray[Any], grid: Grid) -> NDArray[Any]:
+    """They are counted from the grid's low end, so a half is rounded upwards."""
+    return np.asarray(np.clip(np.floor(weights / grid.scale + grid.zero_point + 0.5), 0, 255))

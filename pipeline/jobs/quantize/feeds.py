@@ -1,0 +1,54 @@
+"""Feeds: the data for each of a model's entry points."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
+
+from calispan.pipeline.execution.job import Fingerprint, entry_fingerprint, job_token
+from calispan.tasks.chunk.running import sample_tensors
+from calispan.tasks.core.errors import CalispanError
+from calispan.tasks.core.model import Loaded, Model
+from calispan.tasks.datasets import DataLike, open_dataset
+from calispan.tasks.datasets.dataset import Dataset
+
+
+class Feed(NamedTuple):
+    signature: str
+    """"" stands for the model's first subgraph."""
+    dataset: Dataset
+
+    def into(self, loaded: Loaded) -> Loaded:
+        return loaded._replace(model=loaded.model.entered_by(self.signature))
+
+
+def open_feeds(data: DataLike, model: Model) -> list[Feed]:
+    """A dictionary has data for each signature, unless its keys are the names of the inputs."""
+    given = {model.signature: data}
+    if isinstance(data, Mapping) and set(data) != {spec.name for spec in model.inputs}:
+        names = {"", *(each.name for each in model.signatures)}
+        if names.intersection(data) or any(isinstance(x, Dataset) for x in data.values()):
+            given = dict(data)
+    entered = {name: model.entered_by(name) for name in given}
+    if len({each.entry for each in entered.values()}) < len(given):
+        raise CalispanError(f"{model.label}: one entry point is given data twice. Give it once.")
+    return [Feed(name, open_dataset(given[name], each)) for name, each in entered.items()]
+
+
+def fingerprint_of(feeds: Sequence[Feed], model: Model) -> Fingerprint:
+    first, *others = (
+        {**feed.dataset.fingerprint(), **entry_fingerprint(model.entered_by(feed.signature))}
+        for feed in feeds
+    )
+    more = {"data for other signatures": " ".join(map(job_token, others))} if others else {}
+    return {**first, "model": model.digest, **more}
+
+
+def sampled(
+    loaded: Loaded, feeds: Sequence[Feed], names: Collection[str]
+) -> dict[str, NDArray[Any]]:
+    """The values of these tensors, as far as some sample reaches them."""
+    found: dict[str, NDArray[Any]] = {}
+    for feed in feeds:
+        found |= sample_tensors(feed.into(loaded), feed.dataset, set(names) - found.keys())
+    return found

@@ -1,0 +1,56 @@
+"""Weights that lie in other files."""
+
+import os
+from collections.abc import Iterator
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from calispan.tasks.backends.onnx.layout import graph_attributes
+from calispan.tasks.core.errors import file_errors
+
+
+def locations(proto: Any) -> list[Any]:
+    """Each entry that names a file."""
+    entries = (entry for tensor in _stored_tensors(proto) for entry in tensor.external_data)
+    return [entry for entry in entries if entry.key == "location"]
+
+
+def follow_links(proto: Any, folder: Path) -> Path:
+    """Name the files by where they really are, and return the folder that the names start from.
+
+    ONNX Runtime and onnx refuse links, which is all that a Hugging Face cache shows.
+    """
+    entries = [x for x in locations(proto) if (folder / x.value).exists()]
+    targets = [(folder / entry.value).resolve() for entry in entries]
+    common = Path(os.path.commonpath([target.parent for target in targets] or [folder]))
+    for entry, target in zip(entries, targets, strict=True):
+        entry.value = str(target.relative_to(common))
+    return common
+
+
+def take_in(proto: Any, folder: Path) -> None:
+    """Move the weights into the model itself."""
+    for tensor in _stored_tensors(proto):
+        if place := {entry.key: entry.value for entry in tensor.external_data}:
+            path, start = folder / place["location"], int(place.get("offset", 0))
+            with file_errors(path):
+                data = np.fromfile(path, np.uint8, int(place.get("length", -1)), offset=start)
+            tensor.raw_data = data.tobytes()
+            tensor.ClearField("external_data")
+            tensor.ClearField("data_location")
+
+
+def _stored_tensors(proto: Any) -> Iterator[Any]:
+    yield from proto.graph.initializer
+    yield from _in_nodes(chain(proto.graph.node, *(function.node for function in proto.functions)))
+
+
+def _in_nodes(nodes: Any) -> Iterator[Any]:
+    for node in nodes:
+        yield from (attribute.t for attribute in node.attribute if attribute.HasField("t"))
+        for attribute in graph_attributes(node):
+            yield from attribute.g.initializer
+            yield from _in_nodes(attribute.g.node)
