@@ -80,7 +80,9 @@ def recorded(path, samples, wanted, plain):
             tensor = runs.select(name)
             found = tensor.minima[0, 0], tensor.maxima[0, 0]
             if not agree(found, extremes(values)):
-                blame = "the runtime differs too" if agree(found, extremes(own)) else "wrong"
+                blame = (
+                    "wrong" if agree(extremes(own), extremes(values)) else "the runtime differs too"
+                )
                 return blame, f"{name} has {found}, not {extremes(values)}"
     return "worked", ""
 

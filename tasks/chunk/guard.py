@@ -6,6 +6,7 @@ LiteRT's integer kernels end the whole process if they meet scales that they can
 import pickle
 import subprocess
 import sys
+import threading
 import weakref
 from collections.abc import Sequence
 from contextlib import suppress
@@ -20,9 +21,34 @@ from calispan.tasks.core.model import Loaded
 
 _SERVE = "import sys; sys.path[:] = sys.argv[1:]; from {} import serve; serve()"
 
+# Starting one takes longer than most checks, and a search scores its models in many short jobs.
+_IDLE_SECONDS = 5
+_idle: list["_Guard"] = []
 
-class Guard:
+
+def check_survives(loaded: Loaded, inputs: Sequence[NDArray[Any]]) -> None:
+    try:
+        guard = _idle.pop()
+        guard.dismissal.cancel()
+    except IndexError:
+        guard = _Guard()
+    guard.check(loaded, inputs)
+    guard.dismissal = timer = threading.Timer(_IDLE_SECONDS, _dismiss, [weakref.ref(guard)])
+    timer.daemon = True
+    _idle.append(guard)
+    timer.start()
+
+
+def _dismiss(reference: "weakref.ref[_Guard]") -> None:
+    with suppress(ValueError):  # Another thread has just taken it.
+        if guard := reference():
+            _idle.remove(guard)
+
+
+class _Guard:
     """It is spent once a model has ended its process."""
+
+    dismissal: threading.Timer
 
     def __init__(self) -> None:
         self._process = subprocess.Popen(
@@ -30,6 +56,7 @@ class Guard:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
+            start_new_session=True,  # Ctrl-C in a notebook must not pass for a crash later.
         )
         weakref.finalize(self, _stop, self._process)
         self._started = self._answers()

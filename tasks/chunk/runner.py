@@ -6,7 +6,7 @@ from typing import Any, Self
 from numpy.typing import NDArray
 
 from calispan.tasks.backends import backend_for
-from calispan.tasks.chunk.guard import Guard
+from calispan.tasks.chunk.guard import check_survives
 from calispan.tasks.chunk.running import as_array, running
 from calispan.tasks.chunk.stopping import check_not_stopped
 from calispan.tasks.chunk.viewer import Viewer
@@ -37,15 +37,12 @@ class Runner:
         self.columns = self._view.columns
         self._viewer: Viewer | None = None
 
-    def run(
-        self, bench: Workbench, chunk: Dataset, row: int, inputs: Sequence[NDArray[Any]]
-    ) -> Self:
+    def run(self, chunk: Dataset, row: int, inputs: Sequence[NDArray[Any]]) -> Self:
         check_not_stopped()
         inputs = [inputs[position] for position in self._inputs]
         if not self._viewer:
             if self._guarded and backend_for(self._model.format).MAY_ABORT:
-                with bench.borrowed("guard", Guard) as guard:
-                    guard.check(self._view.loaded, inputs)
+                check_survives(self._view.loaded, inputs)
             self._viewer = Viewer(self._view.loaded, self.columns.values(), self._guarded)
         with running(self._model, chunk, chunk.samples[row], not self._guarded):
             self._viewer.run(inputs)

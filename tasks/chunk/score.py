@@ -46,7 +46,7 @@ def output_errors(
         )
         runners: dict[int, Runner] = {}
         for row, sample in enumerate(chunk.load()):
-            wanted = exact.run(bench, chunk, row, sample.tensors).outputs()
+            wanted = exact.run(chunk, row, sample.tensors).outputs()
             members = [
                 parts.members(values.shape, partial(_shape, exact, parts))
                 for parts, values in zip(judge.parts, wanted, strict=True)
@@ -59,7 +59,7 @@ def output_errors(
                 try:
                     if n not in runners:
                         runners[n] = stack.enter_context(_borrowed(bench, model, reference))
-                    outputs = runners[n].run(bench, chunk, row, sample.tensors).outputs()
+                    outputs = runners[n].run(chunk, row, sample.tensors).outputs()
                 except CalispanError as error:
                     found[f"failure/{n}"].append(str(error))
                     continue
@@ -130,7 +130,7 @@ def tensor_errors(
     ):
         for row, sample in enumerate(chunk.load()):
             for each in (exact, runner):
-                each.run(bench, chunk, row, sample.tensors)
+                each.run(chunk, row, sample.tensors)
             for column, name in enumerate(names):
                 if runner.saw(name) and exact.saw(name):
                     wanted = exact.tensor(name).copy()

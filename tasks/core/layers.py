@@ -1,6 +1,8 @@
 """Layers as matrices: each output channel is one row of weights times one patch of the input."""
 
+import hashlib
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -103,6 +105,18 @@ def by_output(channels: NDArray[Any], matrix: NDArray[Any]) -> NDArray[Any]:
 def tunable_layers(graph: Graph) -> dict[str, Tunable]:
     found = (_tunable(graph, operator) for operator in graph.operators)
     return {layer.name: layer for layer in found if layer}
+
+
+def twins(graph: Graph, layers: Mapping[str, Tunable]) -> dict[str, str]:
+    """Each layer that has the same weights as one in an earlier subgraph, with that one."""
+    first: dict[object, Tunable] = {}
+    found = {}
+    for layer in layers.values() if len(graph.scopes) > 1 else ():
+        weights = np.ascontiguousarray(graph.constants[layer.weights_name])
+        key = layer.axes, weights.shape, hashlib.sha256(weights.data).digest()
+        if first.setdefault(key, layer).operator.subgraph != layer.operator.subgraph:
+            found[layer.name] = first[key].name
+    return found
 
 
 def _tunable(graph: Graph, operator: Operator) -> Tunable | None:

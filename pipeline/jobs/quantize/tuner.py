@@ -14,7 +14,7 @@ from calispan.tasks.backends import backend_for
 from calispan.tasks.chunk.rounding import ToRound, round_chunk, roundings
 from calispan.tasks.core.edits import SMOOTHED, Edits, LayerEdit
 from calispan.tasks.core.graph import Graph, Kind
-from calispan.tasks.core.layers import Tunable, tunable_layers
+from calispan.tasks.core.layers import Tunable, tunable_layers, twins
 from calispan.tasks.core.model import Loaded
 from calispan.tasks.core.recipe import (
     BIAS_CORRECTION,
@@ -101,6 +101,11 @@ class Tuner:
         for name, found in self._roundings(recipe).items():
             if recipe.precision(name) != FLOAT:
                 layer, (weights, bias) = self._layers[name], layers.get(name, LayerEdit())
+                twin = self._twins.get(name)
+                if twin and found.steps.size and not {name, twin} & edits.layers.keys():
+                    # Rounded for its own inputs, it would need its own copy of the weights.
+                    layers[name] = LayerEdit(layers.get(twin, LayerEdit()).weights)
+                    continue
                 bias = layer.bias if bias is None else bias
                 if found.steps.size:
                     weights = OnGrid(layer.axes, found.steps, found.scales)
@@ -110,6 +115,10 @@ class Tuner:
     @cached_property
     def _layers(self) -> dict[str, Tunable]:
         return tunable_layers(self.graph)
+
+    @cached_property
+    def _twins(self) -> dict[str, str]:
+        return twins(self.graph, self._layers)
 
     @cached_property
     def _integer(self) -> set[str]:

@@ -30,18 +30,21 @@ def calls_in(host: Body, bodies: Sequence[Body]) -> list[Call]:
     return found
 
 
-def captured(body: Body) -> tuple[list[str], list[Any]]:
-    """What it reads from the graphs around it: the tensors' names, and the initializers."""
+def captured(body: Body) -> tuple[list[str], list[Any], list[Any]]:
+    """What it reads from the graphs around it: tensors by name, initializers and Constant nodes."""
     graphs = list(nested(body.graph))
     read = {name for graph in graphs for node in graph.node for name in node.input if name}
     read.update(value.name for graph in graphs for value in graph.output)
     read.difference_update(*map(defined, graphs))
-    stored, outer = [], body.parent
+    stored, nodes, outer = [], [], body.parent
     while outer:
         if outer.graph is not None:
             stored += [tensor for tensor in outer.graph.initializer if tensor.name in read]
+            nodes += [
+                x for x in outer.graph.node if x.op_type == "Constant" and x.output[0] in read
+            ]
         outer = outer.parent
-    return sorted(read - {tensor.name for tensor in stored}), stored
+    return sorted(read - {x.name for x in stored} - {x.output[0] for x in nodes}), stored, nodes
 
 
 def inputs_of(body: Body) -> list[str]:
@@ -54,15 +57,16 @@ def standalone(proto: Any, body: Body, types: Mapping[str, Any]) -> Any:
     """A model that takes `inputs_of(body)`, which have these types."""
     if not body.parent:
         return proto
+    _, stored, constants = captured(body)
     graph = helper.make_graph(
-        body.graph.node,
+        [*constants, *body.graph.node],
         "body",
         [helper.make_value_info(name, types[name]) for name in inputs_of(body)],
         [
             helper.make_empty_tensor_value_info(name)
             for name in {x.name: 0 for x in body.graph.output}
         ],
-        [*body.graph.initializer, *captured(body)[1]],
+        [*body.graph.initializer, *stored],
         sparse_initializer=body.graph.sparse_initializer,
     )
     # Before IR version 4, every initializer had to be an input too.
@@ -70,13 +74,18 @@ def standalone(proto: Any, body: Body, types: Mapping[str, Any]) -> Any:
     return helper.make_model(graph, opset_imports=proto.opset_import, ir_version=version)
 
 
-def type_for(value: Any, declared: Any) -> Any:
-    """With no shape, since that can change from turn to turn."""
+def type_for(value: Any, declared: Any, shape: Sequence[int | None] | None) -> Any:
     if isinstance(value, np.ndarray) and not (declared and declared.HasField("optional_type")):
-        return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(value.dtype), None)
+        return _tensor_type(value, shape)
     if declared:
         return declared
-    return helper.make_sequence_type_proto(type_for(value[0] if value else np.zeros(0, "f"), None))
+    return helper.make_sequence_type_proto(
+        _tensor_type(value[0] if value else np.zeros(0, "f"), None)
+    )
+
+
+def _tensor_type(value: Any, shape: Sequence[int | None] | None) -> Any:
+    return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(value.dtype), shape)
 
 
 def replay_call(node: Any, inputs: list[Any], run: Run) -> None:

@@ -25,8 +25,7 @@ def start_session(
     options.log_severity_level = _FATAL_ONLY
     # A plan is kept for every shape met, which grows without bound when lengths vary.
     options.enable_mem_pattern = not any(
-        not x.type.tensor_type.HasField("shape")
-        or any(axis.dim_value <= 0 for axis in x.type.tensor_type.shape.dim[1:])
+        any(axis.dim_value <= 0 for axis in x.type.tensor_type.shape.dim[1:])
         for x in proto.graph.input
     )
     if not optimise:

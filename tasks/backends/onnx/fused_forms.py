@@ -45,7 +45,7 @@ def as_gemm(nodes: Nodes, node: ir.Node, rows: ir.Value, outputs: int) -> ir.Nod
 def gather_integers(nodes: Nodes, node: ir.Node, name: str, table: NDArray[Any], axis: int) -> None:
     """An int8 table with a scale for each row. Only the rows that are gathered are scaled."""
     scales = storable(weight_scales(table, axis, 8), table.dtype.name)
-    steps = nodes.constant(f"{name}_quantized", round_weights(table, scales, axis, 8))
+    steps = nodes.shared(f"{name}_quantized", round_weights(table, scales, axis, 8))
     shape = [-1 if i == axis % table.ndim else 1 for i in range(table.ndim)]
     indices, (result,) = node.inputs[1], node.outputs
     assert indices

@@ -1,5 +1,6 @@
 """Add nodes to an ONNX graph, under names that are not taken."""
 
+import hashlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -25,10 +26,20 @@ class Nodes:
     def __init__(self, graph: ir.Graph) -> None:
         self._graph = graph
         self._taken = set(ir.convenience.create_value_mapping(graph))
+        self._has_subgraphs = any(map(subgraphs_of, graph))
+        self._shared: dict[object, ir.Value] = {}
         self._node_names = {node.name for node in graph.all_nodes()}
 
     def constant(self, name: str, values: NDArray[Any]) -> ir.Value:
         return self.initializer(name, ir.Tensor(np.asarray(values, order="C")))
+
+    def shared(self, name: str, values: NDArray[Any]) -> ir.Value:
+        """Stored once, however many layers have these very values, as two branches may."""
+        values = np.asarray(values, order="C")
+        key = values.shape, values.dtype, hashlib.sha1(values.data, usedforsecurity=False).digest()
+        if key not in self._shared:
+            self._shared[key] = self.constant(name, values)
+        return self._shared[key]
 
     def initializer(self, name: str, tensor: Any) -> ir.Value:
         tensor.name = self._fresh(name)
@@ -105,8 +116,9 @@ class Nodes:
         self, name: str, steps: NDArray[Any], scales: NDArray[Any]
     ) -> list[ir.Value]:
         zeros = np.zeros(scales.shape, steps.dtype)
-        stored = {"quantized": steps, "scale": scales, "zero_point": zeros}
-        return [self.constant(f"{name}_{part}", values) for part, values in stored.items()]
+        store = self.shared if steps.ndim > 1 and self._has_subgraphs else self.constant
+        parts = self.constant(f"{name}_scale", scales), self.constant(f"{name}_zero_point", zeros)
+        return [store(f"{name}_quantized", steps), *parts]
 
     def weights(
         self, name: str, stored: Sequence[ir.Value], axis: int | None, before: ir.Node

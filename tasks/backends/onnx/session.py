@@ -39,7 +39,9 @@ _PREFIX = "calispan/"
 class _RunningCopy:
     """The loaded model. ONNX Runtime lets threads run it at once, so they share its weights."""
 
-    def __init__(self, loaded: Loaded, probes: Probes, example: Sequence[Any]) -> None:
+    def __init__(
+        self, loaded: Loaded, probes: Probes, example: Sequence[Any], shapes: Sequence[Any]
+    ) -> None:
         """A subgraph need not declare its inputs' types, so they are taken from the `example`."""
         model, number = loaded.model, probes.subgraph or 0
         # The runtime cannot take some weights from memory and others from their own files.
@@ -49,8 +51,13 @@ class _RunningCopy:
         self.inputs, self.own_outputs = inputs_of(body), [x.name for x in body.graph.output]
         self.calls = calls_in(body, layout.bodies) if probes.calls else []
         if number:
-            declared, given = declared_types(proto.graph), zip(self.inputs, example, strict=True)
-            proto = standalone(proto, body, {x: type_for(v, declared.get(x)) for x, v in given})
+            declared, given = (
+                declared_types(proto.graph),
+                zip(self.inputs, example, shapes, strict=True),
+            )
+            proto = standalone(
+                proto, body, {x: type_for(v, declared.get(x), s) for x, v, s in given}
+            )
         proto = runnable(proto)
         tensors = {column: model.tensors[column] for column in model.columns_of(number)}
         names = {column: values[tensor.key] for column, tensor in tensors.items()}
@@ -81,19 +88,27 @@ _loading = threading.Lock()
 class OnnxSession:
     def __init__(self, loaded: Loaded, probes: Probes) -> None:
         self._model, self._results = loaded.model, dict[str, Any]()
-        self._waiting = (loaded, probes) if probes.subgraph else None
-        if not self._waiting:
+        self._shapes: object = None
+        own = loaded.model.columns_of(probes.subgraph) if probes.subgraph else ()
+        self._scans = any(loaded.model.tensors[column].op_type == "Scan" for column in own)
+        self._of_subgraph = (loaded, probes) if probes.subgraph else None
+        if not self._of_subgraph:
             self._load(loaded, probes, ())
 
     def _load(self, loaded: Loaded, probes: Probes, example: Sequence[Any]) -> None:
-        key = loaded.model, probes
-        with _loading:
-            self._copy = _in_use[key] = _in_use.get(key) or _RunningCopy(loaded, probes, example)
-        self._waiting = None
+        """Lengths are left open, as they can change from turn to turn. But a Scan must know them."""
+        found = (getattr(value, "shape", None) for value in example)
+        shapes = tuple(x if self._scans or not x else (None,) * len(x) for x in found)
+        if shapes != self._shapes:
+            key = loaded.model, probes, shapes
+            with _loading:
+                copy = _in_use.get(key) or _RunningCopy(loaded, probes, example, shapes)
+                self._copy = _in_use[key] = copy
+            self._shapes = shapes
 
     def run(self, inputs: Sequence[NDArray[Any]]) -> None:
-        if self._waiting:
-            self._load(*self._waiting, inputs)
+        if self._of_subgraph:
+            self._load(*self._of_subgraph, inputs)
         self._results = feed = dict(zip(self._copy.inputs, inputs, strict=True))
         with runtime_errors():
             values = self._copy.engine.run(self._copy.outputs, feed)

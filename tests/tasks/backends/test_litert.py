@@ -8,7 +8,7 @@ import calispan
 from calispan.tasks.backends import open_session, with_content
 from calispan.tasks.backends.protocol import Probes
 from tests import models
-from tests.helpers import entries, f32, random_samples, refused, warned, write_dataset
+from tests.helpers import entries, f32, random_samples, refused, write_dataset
 from tests.model_builder import ModelBuilder
 from tests.references import parse_ommd, reference_tensors
 
@@ -100,12 +100,11 @@ def test_a_resource_variable_forgets_the_last_sample():
     model.node("ASSIGN_VARIABLE", [variable, total], [])
     model.subgraph()
     model.node("ASSIGN_VARIABLE", [handle(), model.constant([0, 0])], [])
-    with warned("CALL_ONCE"):
-        runs = record(model, [total], f32([1, 2], [1, 2]), chunk_size=2)
+    runs = record(model, [total], f32([1, 2], [1, 2]), chunk_size=2)
     assert [run["op_3"] for run in entries(runs)] == [(1, 2), (1, 2)]
 
 
-def test_control_flow_runs_with_a_warning():
+def test_control_flow_takes_its_condition_from_the_data():
     model = ModelBuilder()
     inputs = [model.input((1,), "bool"), model.input((2,))]
     y = model.op("IF", inputs, (2,), schema.IfOptionsT(1, 2))
@@ -113,8 +112,7 @@ def test_control_flow_runs_with_a_warning():
         branch = model.subgraph()
         branch.outputs = [model.op(code, [model.input((2,))])]
     samples = [(np.array([flag]), np.array([2, 3], "f4")) for flag in (True, False)]
-    with warned(r"2 other subgraphs, called by op_0 \(IF\)"):
-        runs = record(model, [y], samples)
+    runs = record(model, [y], samples)
     assert [run["op_0"] for run in entries(runs)] == [(-3, -2), (4, 9)]
 
 
@@ -123,7 +121,7 @@ def test_a_circle_only_operator_is_refused_by_name():
     x = model.input((1, 4))
     y = model.op(-7, [x, x])
     model.model.operatorCodes[0].builtinCode = 0  # As old files have it, where it reads as ADD.
-    with refused("m.circle: uses the operator ROPE"):
+    with refused("m.circle: uses ROPE on a tensor of rank 2"):
         record(model, [y], f32([[1, 2, 3, 4]]), "m.circle")
 
 

@@ -158,7 +158,7 @@ def test_a_model_that_does_not_run_is_not_published(cnn, calib, monkeypatch):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("--model m.circle -o q.circle", "ranges --to model.*circle-quantizer"),
+        ("--model m.circle -o q.circle --dtype uint8 --keep-int16 ADD", "between uint8 and int16"),
         ("--model cnn.tflite -o q.onnx", "must end in .tflite"),
         ("--model cnn.tflite -o cnn.tflite --overwrite", "own input"),
         ("--model cnn.tflite -o q.tflite --max-percentile 99", "Choose one to set"),
