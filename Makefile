@@ -2,13 +2,21 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench bench-quality
+.PHONY: demo test test-lowest lint bench bench-quality
 
 demo: $(VENV)/.plain
 	$(BIN)/calispan demo
 
 test: $(VENV)/.dev
 	$(BIN)/pytest -n auto
+
+# Every direct dependency at the lowest version that pyproject.toml allows.
+test-lowest: $(VENV)/.dev
+	$(BIN)/pip install --quiet uv
+	$(BIN)/python scripts/lowest_versions.py > $(VENV)/lowest.txt
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(VENV)/lowest
+	$(BIN)/uv pip install --quiet --python $(VENV)/lowest --constraint $(VENV)/lowest.txt --editable '.[dev]'
+	$(VENV)/lowest/bin/pytest -n auto $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -1,12 +1,19 @@
+import shutil
+import socket
+import subprocess
 import sys
+import time
+import uuid
+from contextlib import suppress
 from typing import NamedTuple
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 from calispan.pipeline.cli import main
+from calispan.tasks.storage.paths import as_path
 from tests import models
-from tests.helpers import random_samples, write_dataset
+from tests.helpers import SECRET, missing, random_samples, write_dataset
 
 settings.register_profile(
     "seeded",
@@ -58,3 +65,33 @@ def cli(monkeypatch, capsys):
         return outcome
 
     return run
+
+
+@pytest.fixture(scope="session")
+def s3_server(tmp_path_factory):
+    """A real S3 server on loopback."""
+    if not shutil.which("rclone"):
+        missing("No S3 server was started. Install rclone 1.65 or later to test object storage.")
+    folder = tmp_path_factory.mktemp("s3")
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = probe.getsockname()
+    flags = ["--addr", "{}:{}".format(*address), "--auth-key", f"tester,{SECRET}", "--config", ""]
+    with subprocess.Popen(["rclone", "serve", "s3", folder, "-q", *flags]) as server:
+        while server.poll() is None:
+            with suppress(OSError), socket.create_connection(address):
+                break
+            time.sleep(0.05)
+        yield "http://{}:{}".format(*address)
+        server.kill()
+
+
+@pytest.fixture
+def bucket(s3_server, monkeypatch):
+    """A new bucket, as a UPath. This process and its children find it through the environment."""
+    settings = {"ENDPOINT_URL": s3_server, "ACCESS_KEY_ID": "tester", "SECRET_ACCESS_KEY": SECRET}
+    for name, value in {**settings, "EC2_METADATA_DISABLED": "true"}.items():
+        monkeypatch.setenv(f"AWS_{name}", value)
+    path = as_path(f"s3://test-{uuid.uuid4().hex}")
+    path.fs.mkdir(path.path.rstrip("/"))
+    return path

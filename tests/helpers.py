@@ -17,6 +17,7 @@ from calispan.tasks.core.tensors import Tensor, TensorKey
 from calispan.tasks.statistics.extremes import blank_runs
 
 ROOT = Path(__file__).parent.parent
+SECRET = "not-to-be-shown"
 FLT_MAX = float(np.finfo(np.float32).max)
 
 

@@ -77,7 +77,7 @@ def test_a_new_store_has_the_released_arrays_and_attributes(name, histograms, ca
     old, new = (
         xarray.open_zarr(x, consolidated=False) for x in (RELEASED / f"{name}.zarr", "new.zarr")
     )
-    assert (set(new.coords), set(new.attrs)) == (set(old.coords), set(old.attrs))
+    assert (set(new.coords), set(new.attrs)) == (set(old.coords), {*old.attrs, "recordings"})
     assert {k: (v.dims, v.dtype) for k, v in new.variables.items()} == {
         k: (v.dims, v.dtype) for k, v in old.variables.items()
     }

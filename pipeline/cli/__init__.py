@@ -1,4 +1,4 @@
-"""The command line. It parses, calls the public API and prints."""
+"""The command line. It parses, calls a job and prints."""
 
 import click
 
@@ -10,6 +10,7 @@ from calispan.pipeline.cli import (
     run_commands,
 )
 from calispan.pipeline.cli.console import run_program
+from calispan.pipeline.cli.job_file import add_config_option
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
@@ -21,6 +22,8 @@ def cli() -> None:
 for module in (run_commands, range_commands, model_commands, diagnosis_commands, data_commands):
     for command in module.COMMANDS:
         cli.add_command(command)
+for command in cli.commands.values():
+    add_config_option(command, cli.commands)
 
 
 def main() -> None:

@@ -4,15 +4,16 @@ import atexit
 import gc
 import json
 import logging
-import signal
 import sys
 import warnings
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import click
 
 from calispan.tasks.core.errors import CalispanError, CalispanWarning, log, printable
+from calispan.tasks.core.interrupts import interruptible
 
 _INTERRUPTED = 130
 
@@ -22,9 +23,8 @@ def run_program(command: click.Command, name: str, usage_exit: int = 2) -> None:
     handler = _Notes()
     log.addHandler(handler)
     log.setLevel(logging.INFO)
-    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)  # As batch systems send.
     try:
-        with warnings.catch_warnings():
+        with interruptible(_is_the_process(name)), warnings.catch_warnings():
             warnings.simplefilter("always", CalispanWarning)
             warnings.showwarning = lambda message, *_, **__: _say(f"warning: {message}")
             command.main(prog_name=name, standalone_mode=False)
@@ -37,9 +37,16 @@ def run_program(command: click.Command, name: str, usage_exit: int = 2) -> None:
         _fail("error: out of memory. Use fewer --workers, or fewer samples per job.", error, 1)
     except click.Abort as error:
         _fail("Interrupted.", error.__cause__, _INTERRUPTED)
+    except KeyboardInterrupt as error:
+        _fail("Interrupted.", error, _INTERRUPTED)
     finally:
         log.removeHandler(handler)
-        signal.signal(signal.SIGTERM, previous)
+
+
+def _is_the_process(name: str) -> bool:
+    """As opposed to a call from some other program, which needs its signal handlers back."""
+    started_as = Path(getattr(sys.modules["__main__"], "__file__", ""))
+    return name in (started_as.stem, started_as.parent.name)
 
 
 def _fail(message: str, error: BaseException | None, status: int) -> None:

@@ -127,13 +127,24 @@ exclude_option = click.option(
     callback=lambda _context, _option, lists: ",".join(lists),
     help="Leave samples out, such as 3,17,40-45.",
 )
-_IMAGE_OPTIONS = ("resize", "mean", "std", "channels", "layout")
+_IMAGE_OPTIONS = ("resize", "resize_to", "interpolation", "mean", "std", "channels", "layout")
 data_options = combine(
     group_option,
     click.option("--limit", type=COUNT, metavar="N", help="Use only the first N samples."),
     exclude_option,
     click.option(
         "--resize", type=choice("stretch", "crop"), help="For images.  [default: stretch]"
+    ),
+    click.option(
+        "--resize-to",
+        type=COUNT,
+        metavar="N",
+        help="Set the shorter side, then cut out the centre.",
+    ),
+    click.option(
+        "--interpolation",
+        type=choice("bilinear", "plain-bilinear", "bicubic", "lanczos", "nearest"),
+        help="plain-bilinear is OpenCV's and TensorFlow's.  [default: bilinear]",
     ),
     click.option(
         "--mean",
@@ -144,16 +155,24 @@ data_options = combine(
     click.option("--std", callback=numbers, metavar="S", help="Then divides them.  [default: 1]"),
     click.option("--channels", type=choice("rgb", "bgr"), help="For images.  [default: rgb]"),
     click.option("--layout", type=choice("nhwc", "nchw"), help="[default: the model's]"),
+    click.option("--tokenizer", metavar="FILE", help="A tokenizer.json, for a file of sentences."),
+    click.option("--max-length", type=COUNT, metavar="N", help="Keep N tokens of each sentence."),
+    click.option(
+        "--skip-bad",
+        type=click.IntRange(min=0),
+        default=0,
+        metavar="N",
+        help="Let up to N unreadable samples pass.",
+    ),
 )
 
 
 def take_data_options(others: dict[str, Any]) -> dict[str, Any]:
     """Remove `data_options` from a command's arguments, as keywords for `open_dataset`."""
     image = {name: value for name in _IMAGE_OPTIONS if (value := others.pop(name)) is not None}
+    names = ("group", "limit", "exclude", "tokenizer", "max_length", "skip_bad")
     return {
-        "group": others.pop("group"),
-        "limit": others.pop("limit"),
-        "exclude": others.pop("exclude"),
+        **{name: others.pop(name) for name in names},
         "preprocessing": calispan.Preprocessing(**image) if image else None,
     }
 

@@ -22,21 +22,39 @@ from calispan.tasks.statistics import OPTIONAL, flag_for
 @options.statistic_options
 @options.chunk_option
 @options.parallel_options
+@options.json_option
 def record(
-    dataset: calispan.Dataset, model: calispan.Model | None, outputs: list[str], **others: Any
+    dataset: calispan.Dataset,
+    model: calispan.Model | None,
+    outputs: list[str],
+    as_json: bool,
+    **others: Any,
 ) -> None:
     """Record each tensor's min and max for every sample.
 
     Without --model, the dataset's own tensors are recorded.
     """
+    from calispan.pipeline.jobs.record import record_to
+    from calispan.pipeline.publishing.results import result_outputs
+
     for name in OPTIONAL:
         if others[name] and not any(map(is_store_name, outputs)):
             raise click.UsageError(f"Only a run store keeps {flag_for(name)}. Add -o runs.zarr.")
     start = time.perf_counter()
-    runs = calispan.record(dataset, model, outputs, progress=True, **others)
+    targets = result_outputs(outputs, others.pop("append"), others.pop("overwrite"))
+    where = others.pop("scheduler"), others.pop("workers")
+    head = record_to(targets, dataset, model, others, *where, progress=True, keep=False)
+    (made,), seconds = head.recordings, time.perf_counter() - start
+    if as_json:
+        print_json(
+            {**_summary(head, made["samples"], outputs), **made, "seconds": round(seconds, 3)}
+        )
+        return
+    for each in made["skipped"]:
+        print_line(f"Skipped: {each['reason']}")
     print_line(
-        f"Recorded {plural(len(runs), 'sample')} of {plural(len(runs.tensors), 'tensor')} "
-        f"in {time.perf_counter() - start:.1f} s to {', '.join(outputs)}."
+        f"Recorded {plural(made['samples'], 'sample')} of {plural(len(head.tensors), 'tensor')} "
+        f"in {seconds:.1f} s to {', '.join(outputs)}."
     )
 
 
@@ -44,13 +62,28 @@ def record(
 @click.argument("runs", nargs=-1, required=True)
 @options.result_options
 @click.option("--recover", is_flag=True, help="Keep the whole runs of a cut-off OMMD file.")
-def merge(runs: list[str], outputs: list[str], **others: Any) -> None:
+@options.json_option
+def merge(
+    runs: list[str], outputs: list[str], append: bool, overwrite: bool, recover: bool, as_json: bool
+) -> None:
     """Join result files in order, or convert one."""
-    merged = calispan.merge(runs, outputs, **others)
+    from calispan.pipeline.jobs.merge import merge_to
+    from calispan.pipeline.publishing.results import result_outputs
+
+    merged = merge_to(result_outputs(outputs, append, overwrite), runs, recover, keep=False)
+    head = merged.head
+    if as_json:
+        print_json({**_summary(head, merged.count, outputs), "recordings": head.recordings})
+        return
     print_line(
-        f"Wrote {plural(len(merged), 'run')} of {plural(len(merged.tensors), 'tensor')} "
+        f"Wrote {plural(merged.count, 'run')} of {plural(len(head.tensors), 'tensor')} "
         f"to {', '.join(outputs)}."
     )
+
+
+def _summary(head: calispan.Runs, count: int, outputs: list[str]) -> dict[str, Any]:
+    digest = head.model_digest or None
+    return {"outputs": outputs, "runs": count, "tensors": len(head.tensors), "model_digest": digest}
 
 
 @click.command()
@@ -61,7 +94,7 @@ def merge(runs: list[str], outputs: list[str], **others: Any) -> None:
 def inspect(file: str, model: str | None, as_json: bool, **others: Any) -> None:
     """Describe a dataset, model or result file."""
     reading = options.take_data_options(others)
-    if reading["limit"] or reading["exclude"] or reading["preprocessing"]:
+    if any(value for name, value in reading.items() if name != "group"):
         summary = calispan.inspect(calispan.open_dataset(file, model, **reading))
     else:
         summary = calispan.inspect(file, model, group=reading["group"])
@@ -72,6 +105,12 @@ def inspect(file: str, model: str | None, as_json: bool, **others: Any) -> None:
         if key in ("inputs", "tensors"):
             click.echo(f"\n{key}:")
             print_table(value)
+        elif key == "recordings":
+            for made in value or ():
+                steps = f" ({made['preprocessing']})" if made["preprocessing"] else ""
+                skipped = f", skipping {len(made['skipped'])}" if made["skipped"] else ""
+                count = plural(made["samples"], "sample")
+                print_line(f"recorded: {count} of {made['dataset']}{steps}{skipped}")
         elif isinstance(value, list):
             print_line(f"{key}: {', '.join(value)}")
         elif value is not None:

@@ -1,28 +1,27 @@
-"""Keep a recording's state in its run store, so that it resumes and publishes each output once."""
+"""Keep a recording's state in its run store, so that it resumes."""
 
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
-from functools import partial
 from pathlib import Path
 
 from calispan.pipeline.execution.job import (
     Fingerprint,
+    can_resume,
     differences,
     is_bad_input,
     job_token,
     note_resumable,
 )
 from calispan.pipeline.publishing.outputs import Output
-from calispan.pipeline.publishing.publish import commit, locked, remove, stage, stamp
-from calispan.pipeline.publishing.results import write_result
 from calispan.tasks.core.errors import CalispanError, file_errors, log
-from calispan.tasks.core.runs import Runs
 from calispan.tasks.formats import version_1_chunks, zarr_store
-from calispan.tasks.formats.flushing import flush
 from calispan.tasks.formats.saved_parts import SavedParts
+from calispan.tasks.formats.zarr_io import attributes, write_group
 from calispan.tasks.formats.zarr_store import UNFINISHED
+from calispan.tasks.storage.durable import write_whole
+from calispan.tasks.storage.paths import delete, discard, files_under, make_folder, stamp
 
 _STATE, _LAYOUT = "job.json", 2
 
@@ -35,9 +34,9 @@ class _State:
     appending: list[str] = field(default_factory=list)
     overwriting: list[str] = field(default_factory=list)
     renaming: dict[str, list[int]] = field(default_factory=dict)
-    """Outputs that are staged and about to be renamed, each with its stamp from before."""
     published: list[str] = field(default_factory=list)
     complete: bool = False
+    """These three come from older stores, which noted here what receipts note now."""
     layout: int = 1
     """How finished chunks are saved."""
 
@@ -57,7 +56,7 @@ class Checkpoint:
         self.started = self.resuming
         if earlier and self.resuming:
             self._state = earlier
-        elif earlier and not earlier.complete and not store.overwrite:
+        elif earlier and not store.overwrite and self._is_worth_keeping(earlier):
             parts = differences(fingerprint, earlier.fingerprint)
             raise CalispanError(
                 f"{store.path}: holds another job's unfinished work, which differs in its "
@@ -75,8 +74,7 @@ class Checkpoint:
         state, pending = self._state, []
         for output in outputs:
             name = str(output.target)
-            gone = name in state.renaming and not self._staged(output).exists()
-            renamed = gone and state.renaming[name] != stamp(output.target)
+            renamed = name in state.renaming and state.renaming[name] != stamp(output.target)
             if (renamed or name in state.published) and output.target.exists():
                 state.published = sorted({*state.published, name})
                 log.info(f"{output.path} was already written by an earlier try.")
@@ -93,16 +91,12 @@ class Checkpoint:
         state.overwriting = [str(output.target) for output in outputs if output.overwrite]
         state.renaming = {}
         with file_errors(self.store.path, "write"):
-            if not target.exists() or not any(target.iterdir()):
-                shell = self._staged(self.store)
-                remove(shell)
-                zarr_store.mark(shell, finished=False)
-                remove(target)
-                shell.replace(target)
+            if not any(files_under(target)):
+                zarr_store.mark(target, finished=False)
             if not self.resuming:
-                remove(self._folder)
+                delete(self._folder)
             self.started = True
-            self.parts.folder.mkdir(parents=True, exist_ok=True)
+            make_folder(self.parts.folder)
             if state.layout == 1:
                 chunks = self._folder / f"chunks-{self._token}"
                 version_1_chunks.migrate(chunks, self.parts, bool(state.fingerprint["options"]))
@@ -111,30 +105,9 @@ class Checkpoint:
             if zarr_store.is_run_store(target):
                 zarr_store.mark(target, finished=False)
 
-    def publish(self, outputs: Sequence[Output], runs: Runs) -> None:
-        # The store goes last, as it holds the record of what has been done.
-        ordered = sorted(outputs, key=lambda output: output.target == self.store.target)
-        staged = {output: self._staged(output) for output in ordered}
-        with locked([output for output in outputs if not output.is_store]):
-            try:
-                for output, path in staged.items():
-                    stage(output, path, partial(write_result, runs))
-                with file_errors(self.store.path, "write"):
-                    _save(
-                        replace(self._state, complete=True), self._staged(self.store) / UNFINISHED
-                    )
-                    self._state.renaming = {str(o.target): stamp(o.target) for o in ordered[:-1]}
-                    _save(self._state, self._folder)
-            except BaseException:
-                for path in staged.values():
-                    remove(path)
-                raise
-            commit(staged)
-        self.finish()
-
     def finish(self) -> None:
-        remove(self.store.beside("replaced"))
-        remove(self._folder)
+        with file_errors(self.store.path, "write"):
+            delete(self._folder)
 
     @contextmanager
     def discarded_on_bad_input(self) -> Iterator[None]:
@@ -144,15 +117,16 @@ class Checkpoint:
         except CalispanError as error:
             if is_bad_input(error):
                 self.started = False
-                remove(self._folder)
+                discard(self._folder)
                 if zarr_store.holds_runs(self.store.target):
                     zarr_store.mark(self.store.target, finished=True)
                 elif zarr_store.is_run_store(self.store.target):
-                    remove(self.store.target)
+                    discard(self.store.target)
             raise
 
-    def _staged(self, output: Output) -> Path:
-        return output.beside(f"{self._token}.staged")
+    def _is_worth_keeping(self, earlier: _State) -> bool:
+        published = earlier.complete or attributes(self.store.target).get("finished")
+        return not published and can_resume(earlier.fingerprint)
 
     def _load(self) -> _State | None:
         path = self._folder / _STATE
@@ -166,25 +140,18 @@ class Checkpoint:
 
 
 @contextmanager
-def open_checkpoint(outputs: Sequence[Output], fingerprint: Fingerprint) -> Iterator[Checkpoint]:
-    """Lock the stores among `outputs` for the whole job, and keep its state in the first."""
-    stores = [output for output in outputs if output.is_store]
-    with locked(stores):
-        checkpoint = Checkpoint(stores[0], fingerprint)
-        try:
-            yield checkpoint
-            if checkpoint.resuming:
-                with locked([output for output in outputs if not output.is_store]):
-                    pass  # Taking and releasing them removes the lock files of a killed try.
-        except BaseException as error:
-            if checkpoint.started:
-                note_resumable(error, f"in {stores[0].path}")
-            raise
+def open_checkpoint(store: Output, fingerprint: Fingerprint) -> Iterator[Checkpoint]:
+    """The store must be locked."""
+    checkpoint = Checkpoint(store, fingerprint)
+    try:
+        yield checkpoint
+    except BaseException as error:
+        if checkpoint.started and can_resume(fingerprint):
+            note_resumable(error, f"in {store.path}")
+        raise
+    checkpoint.finish()
 
 
 def _save(state: _State, folder: Path) -> None:
-    zarr_store.make_work_folder(folder)
-    draft = folder / f".{_STATE}"
-    draft.write_text(json.dumps(asdict(state), indent=1))
-    flush(draft)
-    draft.replace(folder / _STATE)
+    write_group(folder, {})  # xarray passes an empty group over.
+    write_whole(folder / _STATE, json.dumps(asdict(state), indent=1).encode())

@@ -14,6 +14,7 @@ from calispan.pipeline.execution.local import count_workers
 from calispan.tasks.datasets.arrays import ArraySource, take
 from calispan.tasks.datasets.dataset import Dataset
 from calispan.tasks.datasets.one_hdf5 import OneHdf5Source
+from calispan.tasks.datasets.python_data import IndexedSource
 
 # Enough chunks that workers finish together, and small enough that losing one costs little.
 _CHUNKS_PER_WORKER = 16
@@ -31,7 +32,8 @@ def default_chunk_size(dataset: Dataset, workers: int | None, runs_model: bool) 
 
 def threads_would_queue(dataset: Dataset) -> bool:
     """Whether there are many samples, and much of their time goes under the GIL or h5py's lock."""
-    if len(dataset) < _PROCESSES_FROM_SAMPLES:
+    # The user's own objects may not pickle, or may be large.
+    if len(dataset) < _PROCESSES_FROM_SAMPLES or isinstance(dataset.source, IndexedSource):
         return False
     if dataset.model_inputs:
         return dataset.sample_bytes < _SMALL_SAMPLE_BYTES

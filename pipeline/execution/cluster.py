@@ -124,7 +124,7 @@ class Cluster:
                     if not seen:
                         raise ResourceError(
                             f"Worker {worker} cannot see {path}. Put it on storage that every "
-                            "worker mounts at that same path."
+                            "worker mounts at that same path, or in a bucket."
                         )
             self._checked.update(new)
         return True

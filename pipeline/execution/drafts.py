@@ -6,11 +6,20 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from calispan.pipeline.execution.job import Fingerprint, is_bad_input, job_token, note_resumable
+from calispan.pipeline.execution.job import (
+    Fingerprint,
+    can_resume,
+    is_bad_input,
+    job_token,
+    note_resumable,
+)
+from calispan.pipeline.publishing.locks import locked
 from calispan.pipeline.publishing.outputs import Output
-from calispan.pipeline.publishing.publish import commit, locked, remove, seal, stamp
+from calispan.pipeline.publishing.publish import commit, seal
 from calispan.tasks.core.errors import file_errors, log
+from calispan.tasks.core.interrupts import interrupts_deferred
 from calispan.tasks.formats.saved_parts import SavedParts
+from calispan.tasks.storage.paths import discard, is_folder, is_remote, make_folder, stamp
 
 _LAYOUT = "1"
 
@@ -31,16 +40,18 @@ class Draft:
 
     @property
     def published(self) -> bool:
-        """Whether an earlier try renamed its output into place, and was killed tidying up."""
-        marker = self.folder / "renaming"
-        return marker.exists() and marker.read_text() == json.dumps(stamp(self.output.target))
+        """Whether an earlier try put its output into place, and was killed tidying up."""
+        marker, target = self.folder / "renaming", self.output.target
+        return marker.exists() and marker.read_text() == json.dumps(stamp(target))
 
-    def publish(self) -> None:
+    def publish(self, path: Path) -> None:
         with file_errors(self.output.path, "write"):
             self.output.check_replaceable()
-            seal(self.output, self.path)
-            (self.folder / "renaming").write_text(json.dumps(stamp(self.path)))
-        commit({self.output: self.path})
+            seal(self.output, path)
+            if not is_remote(self.folder):
+                (self.folder / "renaming").write_text(json.dumps(stamp(path)))
+        with interrupts_deferred():
+            commit(self.output, path)
 
 
 @contextmanager
@@ -56,16 +67,15 @@ def open_draft(output: Output, fingerprint: Fingerprint) -> Iterator[Draft]:
             else:
                 output.check_finished()
                 output.check_replaceable()
-            if not draft.folder.exists():
-                remove(drafts)
-                draft.folder.mkdir(parents=True)
+            if not is_folder(draft.folder):
+                discard(drafts)
+                make_folder(draft.folder)
         try:
             yield draft
         except BaseException as error:
             if is_bad_input(error):
-                remove(drafts)
-            else:
+                discard(drafts)
+            elif can_resume(fingerprint):
                 note_resumable(error, f"beside {output.path}")
             raise
-        remove(output.beside("replaced"))
-        remove(drafts)
+        discard(drafts)

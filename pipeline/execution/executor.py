@@ -1,6 +1,7 @@
 """Run a job on any scheduler, with progress and, given a place to save its parts, resuming."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from dask.task_spec import List, Task, TaskRef
@@ -16,7 +17,11 @@ from calispan.tasks.core.errors import (
     log,
     plural,
 )
+from calispan.tasks.core.interrupts import check_not_interrupted
+from calispan.tasks.core.statistic import Arrays
 from calispan.tasks.formats.saved_parts import SavedParts
+from calispan.tasks.formats.zarr_writing import Spread, in_turn
+from calispan.tasks.storage.paths import is_remote
 
 _MORE_TRIES = 3
 
@@ -24,15 +29,46 @@ _MORE_TRIES = 3
 def execute(
     job: Job[Result], where: Scheduler, progress: bool = False, saved: SavedParts | None = None
 ) -> Result:
+    def once() -> Result:
+        found: Any = _try(job, where, progress, saved)
+        result: Result = job.finish(map(saved.load, found)) if saved else found
+        return result
+
+    return _retried(once)
+
+
+def execute_into(job: Job[Any], where: Scheduler, progress: bool, saved: SavedParts) -> list[range]:
+    """Leave the parts where they are saved, and give the rows of each."""
+    return _retried(lambda: list(_try(job, where, progress, saved)))
+
+
+def spread_over(where: Scheduler) -> Spread:
+    """A cluster's workers write a store's chunks, so that its table never passes the client."""
+
+    def spread(work: Callable[[range], None], blocks: Sequence[range]) -> None:
+        job = Job("store", "Writing", blocks, 1, partial(_do, work), None, list, unit="chunks")
+        execute(job, where)
+
+    return spread if where.is_remote else in_turn
+
+
+def _do(work: Callable[[range], None], _bench: object, _rows: range, chunk: Any) -> Arrays:
+    in_turn(work, chunk)
+    return {}
+
+
+def _retried(attempt: Callable[[], Result]) -> Result:
     for _ in range(_MORE_TRIES):
         try:
-            return _try(job, where, progress, saved)
+            return attempt()
         except InterruptedJobError as error:
             log.info(f"{error} Trying again.")
-    return _try(job, where, progress, saved)
+    return attempt()
 
 
-def _try(job: Job[Result], where: Scheduler, progress: bool, saved: SavedParts | None) -> Result:
+def _try(job: Job[Any], where: Scheduler, progress: bool, saved: SavedParts | None) -> Any:
+    """The job's result or, with `saved`, the rows of its parts."""
+    check_not_interrupted()
     count = len(job.rows)
     done = saved.settle(count) if saved else []
     graph = JobGraph(job, where.is_remote, saved, done)
@@ -43,12 +79,15 @@ def _try(job: Job[Result], where: Scheduler, progress: bool, saved: SavedParts |
             f"{plural(len(waiting), 'chunk')} to do."
         )
     if saved and not waiting:
-        return job.finish(map(saved.load, done))
+        return done
 
-    shared = [*job.shared_paths(), *([saved.folder] if saved else [])]
+    shared = [
+        x for x in (*job.shared_paths(), *([saved.folder] if saved else [])) if not is_remote(x)
+    ]
     with show_progress(progress, job.activity, count, skipped, job.unit) as advance:
 
         def finished(key: Key) -> None:
+            check_not_interrupted()
             if key in waiting:
                 advance(len(waiting.pop(key)))
 
@@ -56,11 +95,11 @@ def _try(job: Job[Result], where: Scheduler, progress: bool, saved: SavedParts |
             return where.compute(job, graph.tasks, root, list(waiting), finished, shared)
 
         try:
-            result: Result = compute(graph.root)
+            result = compute(graph.root)
         except CalispanError as error:
             first = _earliest(error, graph, waiting, compute)
             raise first from first.__cause__
-    return job.finish(map(saved.load, graph.last_parts)) if saved else result
+    return graph.last_parts if saved else result
 
 
 def _earliest(

@@ -5,7 +5,7 @@ task whose rows are saved already does nothing, so a worker's death costs only i
 """
 
 import uuid
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from dask.task_spec import List, Task, TaskRef
@@ -52,6 +52,8 @@ class JobGraph:
 
         pieces = sorted([*done, *missing], key=lambda rows: rows.start)
         groups = _groups(pieces, job.merge_width) if job.merge else [[rows] for rows in pieces]
+        if saved and job.most_merged:
+            groups = list(_bounded(groups, job.merge_width, job.most_merged))
         self.last_parts = list(map(_span, groups))
         """The rows of the parts that are left for `Job.finish`."""
         inputs = List(*(ref for group in groups for ref in self._add(group, ())))
@@ -125,6 +127,14 @@ def _groups(pieces: Sequence[range], width: int) -> list[Sequence[range]]:
     while size * width < len(pieces):
         size *= width
     return [pieces[start : start + size] for start in range(0, len(pieces), size)]
+
+
+def _bounded(groups: Iterable[Sequence[range]], width: int, most: int) -> Iterator[Sequence[range]]:
+    for group in groups:
+        if len(group) > 1 and len(_span(group)) > most:
+            yield from _bounded(_groups(group, width), width, most)
+        else:
+            yield group
 
 
 def _span(pieces: Sequence[range]) -> range:

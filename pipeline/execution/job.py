@@ -12,6 +12,7 @@ from calispan.tasks.core.errors import CalispanError, ResourceError
 from calispan.tasks.core.model import Loaded, Model
 from calispan.tasks.core.statistic import Arrays
 from calispan.tasks.datasets.dataset import Dataset
+from calispan.tasks.datasets.source import UNKNOWN_DATA
 
 Result = TypeVar("Result", covariant=True)
 Fingerprint = Mapping[str, str]
@@ -40,12 +41,14 @@ class Job(Generic[Result]):
     unit: str = "samples"
     merge_width: int = 16
     """How many parts are merged, and so held, at once."""
+    most_merged: int | None = None
+    """How many rows a saved part may cover, where its size grows with them."""
     needs_processes: bool = False
     """Whether threads would only take turns."""
 
     def shared_paths(self) -> list[Path]:
         """What every worker must be able to see."""
-        data = self.rows.source.paths() if isinstance(self.rows, Dataset) else ()
+        data = self.rows.source.shared_paths() if isinstance(self.rows, Dataset) else ()
         weights = (path for m in self.models if isinstance(m, Model) for path in m.weight_files)
         return [*islice(data, 1), *weights]
 
@@ -65,6 +68,10 @@ def differences(first: Fingerprint, second: Fingerprint) -> str:
 
 def entry_fingerprint(model: Model | None) -> Fingerprint:
     return {"signature": model.signature} if model and model.entry else {}
+
+
+def can_resume(fingerprint: Fingerprint) -> bool:
+    return not fingerprint.get("data", "").startswith(UNKNOWN_DATA)
 
 
 def is_bad_input(error: BaseException) -> bool:

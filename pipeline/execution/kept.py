@@ -7,17 +7,23 @@ from typing import Any
 
 from calispan.pipeline.execution.job import (
     Fingerprint,
+    can_resume,
     differences,
     is_bad_input,
     job_token,
     note_resumable,
 )
+from calispan.pipeline.publishing.locks import locked
 from calispan.pipeline.publishing.outputs import Output, PathArg, require_suffix
-from calispan.pipeline.publishing.publish import flush_all, locked, remove
 from calispan.tasks.core.errors import CalispanError, file_errors
 from calispan.tasks.core.runs import Runs
+from calispan.tasks.core.stream import stream_of
 from calispan.tasks.formats import zarr_io, zarr_store
 from calispan.tasks.formats.saved_parts import SavedParts
+from calispan.tasks.formats.zarr_io import attributes, write_group
+from calispan.tasks.formats.zarr_writing import write_arrays
+from calispan.tasks.storage.durable import flush_all
+from calispan.tasks.storage.paths import as_path, delete, discard, files_under, names_in
 
 _LAYOUT = 1
 
@@ -34,7 +40,7 @@ class Kept:
 
     @property
     def finished(self) -> bool:
-        return bool(zarr_store.attributes(self._store.target).get("finished"))
+        return bool(attributes(self._store.target).get("finished"))
 
     def parts(self, name: str) -> SavedParts:
         folder = self._store.target / zarr_store.KEPT / f"{name}-{self._token}"
@@ -42,37 +48,28 @@ class Kept:
 
     def finish(self, runs: Runs | None = None) -> None:
         """With `runs`, it also becomes a run store that other commands read."""
-        import zarr
-
+        target = self._store.target
         if not self.finished:
             with file_errors(self._store.path, "write"):
-                group = zarr.open_group(self._store.target, mode="a")
-                for path in self._store.target.iterdir():  # A killed try may have left arrays.
-                    if path.name not in ("zarr.json", zarr_store.KEPT):
-                        remove(path)
-                found = zarr_store.write_arrays(runs, group) if runs else {}
-                flush_all(self._store.target)
-                group.attrs.update({**found, "finished": True})
+                # A killed try may have left arrays.
+                for name in set(names_in(target)) - {"zarr.json", zarr_store.KEPT}:
+                    delete(target / name)
+                found = write_arrays(stream_of(runs), target) if runs else {}
+                flush_all(target)
+                zarr_store.mark(target, **{**found, "finished": True})
 
     def claim(self) -> None:
-        import zarr
-
         store = self._store
-        if store.target.exists() and any(store.target.iterdir()):
-            if reason := self._foreign(zarr_store.attributes(store.target).get("kept_by")):
-                raise CalispanError(
-                    f"{store.path}: {reason}. Give --runs a new name, or delete that store."
-                )
-            return
         with file_errors(store.path, "write"):
-            shell = store.beside("staged")
-            remove(shell)
-            zarr_store.mark(shell, finished=False)
-            zarr.open_group(shell, mode="a").attrs["kept_by"] = self._owner
-            zarr_store.make_work_folder(shell / zarr_store.KEPT)
-            flush_all(shell)
-            remove(store.target)
-            shell.replace(store.target)
+            if set(files_under(store.target)) - {"zarr.json.draft"}:
+                owner = attributes(store.target).get("kept_by")
+                if reason := self._foreign(owner):
+                    raise CalispanError(
+                        f"{store.path}: {reason}. Give --runs a new name, or delete that store."
+                    )
+            else:
+                zarr_store.mark(store.target, finished=False, kept_by=self._owner)
+            write_group(store.target / zarr_store.KEPT, {})
 
     def _foreign(self, owner: Any) -> str:
         ours = self._owner
@@ -92,7 +89,11 @@ def open_kept(
 ) -> Iterator[Kept]:
     """Lock the store, and make it if it is new. Any other job's is refused, and left as it is."""
     require_suffix(path, (zarr_io.SUFFIX,), "recordings are kept in a Zarr store")
-    store = Output(Path(path))
+    if not can_resume(fingerprint):
+        raise CalispanError(
+            f"{path}: a later try could not know this data. Give it a fingerprint=."
+        )
+    store = Output(as_path(path))
     store.check_place(inputs)
     with locked([store]):
         kept = Kept(store, command, fingerprint)
@@ -103,5 +104,5 @@ def open_kept(
             if not is_bad_input(error):
                 note_resumable(error, f"in {store.path}")
             elif not kept.finished:
-                remove(store.target)
+                discard(store.target)
             raise

@@ -9,6 +9,7 @@ from calispan.pipeline.execution.job import entry_fingerprint, token_of
 from calispan.pipeline.execution.kept import open_kept
 from calispan.pipeline.execution.schedulers import open_scheduler
 from calispan.pipeline.jobs.scoring import judge_for, ranking_job, scoring_job
+from calispan.pipeline.jobs.screening import without_bad_samples
 from calispan.pipeline.publishing.outputs import PathArg, job_inputs
 from calispan.tasks.backends import ModelLike, load_model, read_graph, with_content
 from calispan.tasks.chunk.score import Metric
@@ -18,6 +19,7 @@ from calispan.tasks.core.parts import output_parts
 from calispan.tasks.core.scores import Scores, rank_tensors
 from calispan.tasks.core.text_table import Row
 from calispan.tasks.datasets import DataLike, open_dataset
+from calispan.tasks.datasets.dataset import unchanged
 from calispan.tasks.formats.labels import Accuracy, LabelsLike
 
 
@@ -84,6 +86,7 @@ def compare(
     )
     with ExitStack() as stack:
         where, kept = stack.enter_context(open_scheduler(scheduler, workers)), None
+        dataset = without_bad_samples(dataset, where, progress)
         if runs is not None:
             digests = {
                 "model": model.digest,
@@ -94,6 +97,7 @@ def compare(
             kept = stack.enter_context(
                 open_kept(runs, "compare", dataset.fingerprint() | digests, inputs)
             )
+        stack.enter_context(unchanged(dataset))
         job = scoring_job(dataset, model, [quantized], judge, where)
         classes = judge.metric.classes.tolist() if isinstance(judge.metric, Accuracy) else ()
         # Nothing tells whether a function is the same as last time, so its values are not kept.

@@ -1,8 +1,8 @@
 """Write any dataset in ONE's calibration layout."""
 
 from collections.abc import Iterable
+from contextlib import ExitStack
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from calispan.pipeline.execution.chunks import default_chunk_size
@@ -10,14 +10,17 @@ from calispan.pipeline.execution.drafts import open_draft
 from calispan.pipeline.execution.executor import execute
 from calispan.pipeline.execution.job import Job
 from calispan.pipeline.execution.schedulers import open_scheduler
+from calispan.pipeline.jobs.screening import without_bad_samples
 from calispan.pipeline.publishing.outputs import Output, PathArg, job_inputs, require_suffix
 from calispan.tasks.backends import ModelLike, load_model
 from calispan.tasks.chunk.pack import pack_samples, unpack_samples
 from calispan.tasks.core.errors import file_errors, log
 from calispan.tasks.core.statistic import Arrays
 from calispan.tasks.datasets import DataLike, one_hdf5, open_dataset
-from calispan.tasks.datasets.dataset import Dataset
+from calispan.tasks.datasets.dataset import Dataset, unchanged
 from calispan.tasks.formats import hdf5
+from calispan.tasks.storage.paths import as_path, is_remote
+from calispan.tasks.storage.scratch import Scratch
 
 _TYPES_THAT_ONE_READS = {"float32", "int32", "int64", "bool"}
 
@@ -48,25 +51,34 @@ def write_dataset(
     require_suffix(output, hdf5.SUFFIXES, "ONE's calibration data is an HDF5 file")
     model = None if model is None else load_model(model)
     dataset = open_dataset(data, model)
-    target = Output(Path(output), overwrite)
+    target = Output(as_path(output), overwrite)
     target.check_place(job_inputs(dataset, model))
     raw = dataset.raw and not dataset.model_inputs
     odd = {spec.dtype.name for spec in dataset.inputs} - _TYPES_THAT_ONE_READS
     if odd and not raw:
         log.info(f"calispan reads {', '.join(sorted(odd))} samples, but ONE's own tools do not.")
 
-    fingerprint = {**dataset.fingerprint(), "inputs": repr(dataset.inputs)}
-    with open_scheduler(scheduler, workers) as where, open_draft(target, fingerprint) as draft:
+    with ExitStack() as stack:
+        where = stack.enter_context(open_scheduler(scheduler, workers))
+        dataset = without_bad_samples(dataset, where, progress)
+        fingerprint = {**dataset.fingerprint(), "inputs": repr(dataset.inputs)}
+        draft = stack.enter_context(open_draft(target, fingerprint))
+        path = (
+            stack.enter_context(Scratch()).folder / "output"
+            if is_remote(target.path)
+            else draft.path
+        )
 
         def write(parts: Iterable[Arrays]) -> None:
             # Workers decode and save the samples, since an HDF5 file can have only one writer.
             with file_errors(output, "write"):
-                one_hdf5.write(unpack_samples(dataset.num_inputs, parts), draft.path, raw)
+                one_hdf5.write(unpack_samples(dataset.num_inputs, parts), path, raw)
 
         if not draft.published:
             size = default_chunk_size(dataset, where.workers, runs_model=False)
             work = partial(pack_samples, raw)
             job = Job("dataset", "Writing", dataset, size, work, merge=None, finish=write)
-            execute(job, where, progress, draft.parts)
-            draft.publish()
+            with unchanged(dataset):
+                execute(job, where, progress, draft.parts)
+            draft.publish(path)
     return open_dataset(output, model)

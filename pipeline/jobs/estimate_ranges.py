@@ -3,14 +3,19 @@
 from collections.abc import Iterator, Mapping
 from typing import Unpack
 
-from calispan.pipeline.publishing.results import RunsLike, load_runs
+import numpy as np
+from numpy.typing import NDArray
+
+from calispan.pipeline.publishing.results import RunsLike, load_stream
 from calispan.tasks.backends import ModelLike
 from calispan.tasks.core.errors import CalispanError
 from calispan.tasks.core.ranges import Ranges, correct
 from calispan.tasks.core.runs import Runs, listed_rows, take_rows
 from calispan.tasks.core.selection import Indices, parse_indices
+from calispan.tasks.core.stream import Stream, block_rows
 from calispan.tasks.methods import HISTOGRAM_METHODS, MethodOptions, choose_method
 from calispan.tasks.methods.estimate import estimate
+from calispan.tasks.methods.streaming import estimate_streaming
 
 
 def estimate_ranges(
@@ -35,7 +40,7 @@ def estimate_ranges(
             moving_avg_batch and moving_avg_const, or dtype and symmetric for mse and entropy.
     """
     chosen = choose_method(method, options)
-    loaded = load_runs(runs, model)
+    loaded, kept = load_stream(runs, model), None
     exclude = list(exclude) if isinstance(exclude, Iterator) else exclude  # It is read twice.
     if parse_indices(exclude):
         if method in HISTOGRAM_METHODS:
@@ -43,12 +48,16 @@ def estimate_ranges(
                 f"Histograms are sums over all samples, so {method} cannot leave any out. "
                 "Record again with `calispan record --exclude`."
             )
-        loaded = _without(loaded, exclude)
-    return correct(estimate(loaded, chosen), corrections or {})
+        kept = _kept(loaded, exclude)
+    if len(loaded.head) < loaded.count and loaded.count > block_rows(len(loaded.head.tensors)):
+        return correct(estimate_streaming(loaded, chosen, kept), corrections or {})
+    whole = loaded.whole() if kept is None else take_rows(loaded.whole(), kept)
+    return correct(estimate(whole, chosen), corrections or {})
 
 
-def _without(runs: Runs, exclude: Indices) -> Runs:
-    excluded = listed_rows(runs, exclude)
+def _kept(runs: Stream, exclude: Indices) -> NDArray[np.bool_]:
+    samples = np.concatenate([block.samples for block in runs.blocks()])
+    excluded = listed_rows(Runs((), {"sample": samples}, {}), exclude)
     if excluded.all():
         raise CalispanError("Every run is excluded. Keep at least one.")
-    return take_rows(runs, ~excluded)
+    return ~excluded

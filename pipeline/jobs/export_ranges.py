@@ -1,7 +1,6 @@
 """Hand ranges to a quantizer, in its own format."""
 
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 
@@ -25,6 +24,7 @@ from calispan.tasks.formats.matching import name_tensors
 from calispan.tasks.passes.carrying import with_added_tensors, with_symmetric_weights
 from calispan.tasks.passes.masks import with_stand_ins
 from calispan.tasks.statistics.extremes import blank_runs
+from calispan.tasks.storage.paths import as_path
 
 _TARGETS = dict.fromkeys(["json", *(to for targets in FORMATS.values() for to in targets)])
 _QUANTIZERS = [to for to in _TARGETS if to not in ("json", "model")]
@@ -55,7 +55,7 @@ def export_ranges(
         overwrite: Replace an existing output.
         profile_data: Also give a model's copy ONE's tables of where each operator came from.
     """
-    suffix = Path(output).suffix.lower().lstrip(".")
+    suffix = as_path(output).suffix.lower().lstrip(".")
     to = to or ("model" if suffix in _formats_for("model") else "json")
     one_of("to", to, _TARGETS)
     loaded = None if model is None else load_model(model)

@@ -18,6 +18,7 @@ from calispan.tasks.formats import hdf5, nnkit, ommd, zarr_store
 from calispan.tasks.formats.ranges_json import read_ranges
 from calispan.tasks.formats.results import read_runs
 from calispan.tasks.statistics import OPTIONAL
+from calispan.tasks.storage.paths import as_path
 
 Summary = dict[str, Any]
 
@@ -34,7 +35,7 @@ def inspect(
     """
     if isinstance(path, Dataset):
         return {"path": path.source.label, **_dataset(path)}
-    path = Path(path)
+    path = as_path(path)
     with file_errors(path):
         path.stat()
     return {"path": str(path), **_summarise(path, model, group)}
@@ -107,6 +108,7 @@ def _runs(runs: Runs) -> Summary:
         "runs": len(runs),
         "model_digest": runs.model_digest or None,
         **{name: name in runs.statistics for name in OPTIONAL},
+        "recordings": list(runs.recordings) or None,
         "tensors": tensors,
     }
 

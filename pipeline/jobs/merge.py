@@ -1,15 +1,30 @@
 """Join results, or convert one."""
 
-from collections.abc import Iterable
+import hashlib
+from collections.abc import Iterable, Sequence
 from functools import partial
-from os import PathLike
 
-from calispan.pipeline.publishing.publish import publish
-from calispan.pipeline.publishing.results import Paths, RunsLike, result_outputs, write_result
-from calispan.tasks.core.errors import CalispanError
-from calispan.tasks.core.runs import Runs, in_memory
-from calispan.tasks.formats.matching import merge_runs
-from calispan.tasks.formats.results import read_runs
+import numpy as np
+
+from calispan.pipeline.execution.job import token_of
+from calispan.pipeline.publishing.outputs import Output
+from calispan.pipeline.publishing.publication import open_publication
+from calispan.pipeline.publishing.results import (
+    Paths,
+    RunsLike,
+    listed,
+    result_outputs,
+    write_result,
+)
+from calispan.tasks.core.errors import CalispanError, file_errors
+from calispan.tasks.core.recordings import Recording, warn_about_preprocessing
+from calispan.tasks.core.runs import Runs, take_rows
+from calispan.tasks.core.stream import Stream, stream_of
+from calispan.tasks.formats.matching import merge_streams
+from calispan.tasks.formats.results import read_stream
+from calispan.tasks.formats.zarr_io import is_store_name
+from calispan.tasks.formats.zarr_writing import in_turn
+from calispan.tasks.storage.paths import as_path, real, stamp
 
 
 def merge(
@@ -29,20 +44,54 @@ def merge(
         overwrite: Replace existing outputs.
         recover: Take the whole runs of a cut-off OMMD file, instead of refusing it.
     """
-    sources = [runs] if isinstance(runs, Runs | str | PathLike) else list(runs)
+    targets = result_outputs(outputs, append, overwrite)
+    return merge_to(targets, listed(runs), recover, keep=True).head
+
+
+def merge_to(
+    outputs: Sequence[Output], sources: Sequence[RunsLike], recover: bool, keep: bool
+) -> Stream:
+    """With `keep`, the result's head has all of its runs, in memory."""
     if not sources:
         raise CalispanError("There is nothing to merge. Give at least one result.")
-    targets = result_outputs(outputs, append, overwrite)
-    for output in targets:
-        output.check()
-    parts = [
-        source if isinstance(source, Runs) else read_runs(source, recover=recover)
-        for source in sources
-    ]
-    labels = [
-        f"result {position}" if isinstance(source, Runs) else str(source)
-        for position, source in enumerate(sources)
-    ]
-    merged = in_memory(merge_runs(parts, labels))
-    publish(targets, partial(write_result, merged))
+    for output in outputs:
+        output.check_place(())
+    if not outputs:
+        return _merged(sources, recover, keep)
+    with open_publication(outputs, _token(sources, outputs)) as publication:
+        pending = publication.unpublished()
+        for output in pending:
+            output.check_finished()
+            output.check_replaceable()
+        merged = _merged(sources, recover, keep)
+        publication.publish(pending, partial(write_result, merged, in_turn))
     return merged
+
+
+def _merged(sources: Sequence[RunsLike], recover: bool, keep: bool) -> Stream:
+    parts = [
+        stream_of(x) if isinstance(x, Runs) else read_stream(as_path(x), recover) for x in sources
+    ]
+    labels = [f"result {i}" if isinstance(x, Runs) else str(x) for i, x in enumerate(sources)]
+    merged, earlier = merge_streams(parts, labels), list[Recording]()
+    for part, label in zip(parts, labels, strict=True):
+        warn_about_preprocessing(earlier, part.head.recordings, label)
+        earlier += part.head.recordings
+    return stream_of(take_rows(merged.whole(), slice(None))) if keep else merged
+
+
+def _token(sources: Sequence[RunsLike], outputs: Sequence[Output]) -> str:
+    """What tells this job from another. An input that is also an output changes as it runs."""
+
+    def identity(source: RunsLike) -> object:
+        if isinstance(source, Runs):
+            return [
+                hashlib.sha256(np.ascontiguousarray(x).data).digest()
+                for x in (source.minima, source.maxima)
+            ]
+        path = real(as_path(source))
+        with file_errors(source):
+            changing = any(str(path) == str(output.target) for output in outputs)
+            return str(path), changing or stamp(path / "zarr.json" if is_store_name(path) else path)
+
+    return token_of(*map(identity, sources))

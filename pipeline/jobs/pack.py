@@ -1,7 +1,6 @@
 """One input of a dataset as a lazy Dask array, and that array as a Zarr store."""
 
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import dask.array
@@ -14,20 +13,23 @@ from calispan.pipeline.execution.chunks import chunk_arguments, default_chunk_si
 from calispan.pipeline.execution.drafts import open_draft
 from calispan.pipeline.execution.executor import execute
 from calispan.pipeline.execution.job import Job
+from calispan.pipeline.execution.local import Local, count_workers
 from calispan.pipeline.execution.schedulers import open_scheduler
+from calispan.pipeline.jobs.screening import without_bad_samples
 from calispan.pipeline.publishing.outputs import (
     Output,
     PathArg,
     job_inputs,
     require_suffix,
 )
-from calispan.pipeline.publishing.publish import remove
 from calispan.tasks.backends import ModelLike
 from calispan.tasks.chunk.pack import pack_chunk, store_chunk
 from calispan.tasks.core.errors import at_least, file_errors
 from calispan.tasks.core.pack import pack_axis
 from calispan.tasks.datasets import DataLike, open_dataset
+from calispan.tasks.datasets.dataset import unchanged
 from calispan.tasks.formats import packed_array, zarr_io
+from calispan.tasks.storage.paths import as_path, discard
 
 # Tasks are stored chunks, so their size must not depend on the machine or the cluster.
 _NOMINAL_WORKERS = 4
@@ -51,7 +53,7 @@ def lazy_array(
         chunk_size: Samples per task. By default it follows their size.
     """
     at_least(1, chunk_size=chunk_size)
-    dataset = open_dataset(data, model)
+    dataset = without_bad_samples(open_dataset(data, model), Local(None, count_workers(None)))
     first = dataset.read(dataset.samples[0], input)
     axis = pack_axis(axis, first.ndim)
     size = chunk_size or default_chunk_size(dataset, None, runs_model=False)
@@ -98,24 +100,26 @@ def write_array(
     """
     require_suffix(output, (zarr_io.SUFFIX,), "a packed array is a Zarr store")
     at_least(1, chunk_size=chunk_size)
-    dataset, target = open_dataset(data, model), Output(Path(output), overwrite)
+    dataset, target = open_dataset(data, model), Output(as_path(output), overwrite)
     target.check_place(job_inputs(dataset, None))
+    dataset = without_bad_samples(dataset, Local(None, count_workers(workers)), progress)
     size = chunk_size or default_chunk_size(dataset, _NOMINAL_WORKERS, runs_model=False)
     array = lazy_array(dataset, input=input, axis=axis, chunk_size=size)
     axis %= array.ndim
     shape = array.shape[:axis] + array.shape[axis + 1 :]
     with (
         open_scheduler(scheduler, workers) as where,
-        open_draft(target, {"array": array.name}) as draft,
+        open_draft(target, {"array": array.name, "data": dataset.source.fingerprint()}) as draft,
     ):
         if not draft.published:
             if not (draft.path / "zarr.json").exists():
-                remove(draft.parts.folder)
+                discard(draft.parts.folder)
                 with file_errors(output, "write"):
                     packed_array.create(draft.path, array.shape, array.dtype, axis, size)
             work = partial(store_chunk, draft.path, str(output), input, axis, shape)
             job = Job("pack", "Packing", dataset, size, work, merge=None, finish=list)
-            execute(job, where, progress, draft.parts)
+            with unchanged(dataset):
+                execute(job, where, progress, draft.parts)
             packed_array.tidy(draft.path)
-            draft.publish()
+            draft.publish(draft.path)
     return array

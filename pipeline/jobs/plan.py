@@ -3,25 +3,26 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
+from importlib.metadata import version
 
 from dask.delayed import Delayed
 
 from calispan.pipeline.execution.chunks import default_chunk_size, split, threads_would_queue
 from calispan.pipeline.execution.graph import JobGraph
 from calispan.pipeline.execution.job import Job, entry_fingerprint, job_token, token_of
+from calispan.pipeline.execution.local import Local, count_workers
+from calispan.pipeline.jobs.screening import without_bad_samples
 from calispan.tasks.backends import ModelLike, load_model
-from calispan.tasks.chunk.record import (
-    merge_recorded,
-    observed_tensors,
-    record_chunk,
-    recorded_runs,
-)
-from calispan.tasks.core.errors import CalispanError, at_least, plural
+from calispan.tasks.chunk.record import observed_tensors, record_chunk
+from calispan.tasks.chunk.recorded import Subject, merge_recorded, recorded_runs
+from calispan.tasks.core.errors import CalispanError, at_least, plural, printable
 from calispan.tasks.core.model import Model
 from calispan.tasks.core.runs import Runs
 from calispan.tasks.datasets import DataLike, open_dataset
 from calispan.tasks.datasets.dataset import Dataset
 from calispan.tasks.statistics import ALWAYS, statistic_named
+
+_MOST_CELLS_IN_A_PART = 2**20
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -61,10 +62,32 @@ class Plan:
             **entry_fingerprint(self.model),
         }
 
+    @cached_property
+    def subject(self) -> Subject:
+        dataset, model = self.dataset, self.model
+        runtime = {"onnx": ["onnxruntime"], "": []}.get(
+            model.format if model else "", ["ai-edge-litert"]
+        )
+        of_data = {x: self.fingerprint[x] for x in ("data", "choice of samples", "preprocessing")}
+        recording = {
+            "dataset": printable(dataset.source.label),
+            "samples": len(dataset),
+            "fingerprint": job_token(of_data),
+            "preprocessing": dataset.preprocessing,
+            "model": printable(model.label) if model else "",
+            "signature": entry_fingerprint(model).get("signature", ""),
+            "options": list(self.optional),
+            "skipped": list(dataset.skipped),
+            "versions": {name: version(name) for name in ("calispan", "numpy", *runtime)},
+        }
+        origins = dataset.samples, dataset.source.label, model.digest if model else ""
+        return Subject(
+            observed_tensors(dataset, model), (*ALWAYS, *self.optional), *origins, recording
+        )
+
     @property
     def job(self) -> Job[Runs]:
         dataset, model, statistics = self.dataset, self.model, (*ALWAYS, *self.optional)
-        origins = dataset.samples, dataset.source.label, model.digest if model else ""
         return Job(
             name="record",
             activity="Recording",
@@ -72,10 +95,11 @@ class Plan:
             chunk_size=self.chunk_size,
             work=partial(record_chunk, model, statistics),
             merge=partial(merge_recorded, statistics),
-            finish=partial(recorded_runs, observed_tensors(dataset, model), statistics, *origins),
+            finish=partial(recorded_runs, self.subject),
             models=[model] if model else [],
             identity=token_of(job_token(self.fingerprint), dataset.source.label, self.chunk_size),
             merge_width=2 if any(statistic_named(name).is_large for name in statistics) else 16,
+            most_merged=_MOST_CELLS_IN_A_PART // len(self.subject.tensors),
             needs_processes=threads_would_queue(dataset),
         )
 
@@ -103,6 +127,7 @@ def plan(
     loaded = None if model is None else load_model(model)
     dataset = open_dataset(data, loaded)
     dataset.check_typed()
+    dataset = without_bad_samples(dataset, Local(None, count_workers(workers)))
     if not observed_tensors(dataset, loaded):
         raise CalispanError(
             f"{dataset.source.label}: has no float input to record. "

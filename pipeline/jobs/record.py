@@ -1,18 +1,21 @@
 """The main job: record a dataset in parallel and publish the runs."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
-from calispan.pipeline.execution.checkpoint import open_checkpoint
-from calispan.pipeline.execution.executor import execute
+from calispan.pipeline.execution.checkpoint import Checkpoint, open_checkpoint
+from calispan.pipeline.execution.executor import execute, execute_into, spread_over
+from calispan.pipeline.execution.job import job_token
 from calispan.pipeline.execution.local import Local
 from calispan.pipeline.execution.schedulers import Scheduler, open_scheduler
-from calispan.pipeline.jobs.caveats import warn_about_model, warn_about_subgraphs, warn_about_values
+from calispan.pipeline.jobs.caveats import Doubts, warn_about_model
 from calispan.pipeline.jobs.plan import Plan, plan
+from calispan.pipeline.jobs.screening import without_bad_samples
 from calispan.pipeline.publishing.outputs import Output, job_inputs
-from calispan.pipeline.publishing.publish import publish
+from calispan.pipeline.publishing.publication import open_publication
 from calispan.pipeline.publishing.results import (
     Paths,
     check_appendable,
@@ -20,11 +23,17 @@ from calispan.pipeline.publishing.results import (
     write_result,
 )
 from calispan.tasks.backends import ModelLike, load_model
-from calispan.tasks.core.errors import CalispanError, log
+from calispan.tasks.chunk.recorded import saved_runs
+from calispan.tasks.core.errors import CalispanError
+from calispan.tasks.core.model import Model
 from calispan.tasks.core.runs import Runs, take_rows
+from calispan.tasks.core.stream import Stream, stream_of
 from calispan.tasks.datasets import DataLike, open_dataset
-from calispan.tasks.formats.results import read_runs
+from calispan.tasks.datasets.dataset import Dataset, unchanged
+from calispan.tasks.formats.results import read_stream
 from calispan.tasks.formats.saved_parts import SavedParts
+from calispan.tasks.formats.zarr_writing import in_turn
+from calispan.tasks.storage.scratch import Scratch
 
 
 def record(
@@ -61,50 +70,85 @@ def record(
             the one in Dask's configuration, or else the current Client, if there is one.
         progress: Show progress on standard error.
     """
-    targets = result_outputs(outputs, append, overwrite)
     if signature and model is None:
         raise CalispanError("A signature is an entry point of a model. Give the model too.")
+    targets = result_outputs(outputs, append, overwrite)
     model = None if model is None else load_model(model, signature=signature)
+    options = {"histograms": histograms, "per_channel": per_channel, "chunk_size": chunk_size}
     dataset = open_dataset(data, model)
-    for output in targets:
-        output.check_place(job_inputs(dataset, model))
-    with open_scheduler(scheduler, workers, use_current_client=True) as where:
-        planned = plan(
-            dataset,
-            model,
-            histograms=histograms,
-            per_channel=per_channel,
-            chunk_size=chunk_size,
-            workers=where.workers,
-        )
-        if any(output.is_store for output in targets):
-            runs = _record_resumably(planned, targets, where, progress)
-        else:
-            _check_outputs(planned, targets)
-            runs = _run(planned, where, progress)
-            publish(targets, partial(write_result, runs))
-    warn_about_values(runs)
-    warn_about_subgraphs(runs, model, "The tensors there are unobserved.")
-    return runs
+    return record_to(targets, dataset, model, options, scheduler, workers, progress, keep=True)
 
 
-def _record_resumably(
-    planned: Plan, outputs: list[Output], where: Scheduler, progress: bool
+def record_to(
+    outputs: Sequence[Output],
+    dataset: Dataset,
+    model: Model | None,
+    options: Mapping[str, Any],
+    scheduler: Any,
+    workers: int | None,
+    progress: bool,
+    keep: bool,
 ) -> Runs:
-    with open_checkpoint(outputs, planned.fingerprint) as checkpoint:
-        if checkpoint.complete:
-            log.info("An earlier try had already written every output.")
-            checkpoint.finish()
-            return take_rows(read_runs(checkpoint.store.path), slice(-len(planned.dataset), None))
-        pending = checkpoint.unpublished(outputs)
-        _check_outputs(planned, pending, checkpoint.store)
+    """Without `keep`, the table is never held whole, and only its first runs are returned."""
+    for output in outputs:
+        output.check_place(job_inputs(dataset, model))
+    with ExitStack() as stack:
+        # Entered first, so that it ends last: nothing may be left to fail after that.
+        ending = stack.enter_context(ExitStack())
+        where = stack.enter_context(open_scheduler(scheduler, workers, use_current_client=True))
+        dataset = without_bad_samples(dataset, where, progress)
+        planned = plan(dataset, model, workers=where.workers, **options)
+        publication, pending = None, list(outputs)
+        if outputs:
+            publication = ending.enter_context(
+                open_publication(outputs, job_token(planned.fingerprint))
+            )
+            pending = publication.unpublished()
+        checkpoint = None
+        if store := next((output for output in outputs if output.is_store), None):
+            checkpoint = stack.enter_context(open_checkpoint(store, planned.fingerprint))
+            pending = [] if checkpoint.complete else checkpoint.unpublished(pending)
+            if not pending:
+                return _from_the_store(store, planned, keep)
+        _check_outputs(planned, pending, store)
+        runs = _recorded(stack, planned, where, progress, checkpoint, pending, keep)
+        doubts = Doubts(runs.blocks())
+        if publication:
+            spread = spread_over(where) if checkpoint and not keep else in_turn
+            publication.publish(pending, partial(write_result, runs, spread))
+    doubts.warn_about_values()
+    doubts.warn_about_subgraphs(model, "The tensors there are unobserved.")
+    return runs.head
+
+
+def _recorded(
+    stack: ExitStack,
+    planned: Plan,
+    where: Scheduler,
+    progress: bool,
+    checkpoint: Checkpoint | None,
+    pending: Sequence[Output],
+    keep: bool,
+) -> Stream:
+    saved = None
+    if checkpoint:
         checkpoint.begin(pending)
+        saved = checkpoint.parts
         if planned.model and planned.model.subgraphs:
-            _drop_narrower_parts(checkpoint.parts, planned)
-        with checkpoint.discarded_on_bad_input():
-            runs = _run(planned, where, progress, checkpoint.parts)
-        checkpoint.publish(pending, runs)
-        return runs
+            _drop_narrower_parts(saved, planned)
+    elif not keep and not where.is_remote and len(planned.dataset) > (planned.job.most_merged or 0):
+        scratch = stack.enter_context(Scratch())
+        saved = SavedParts(scratch.folder / "parts", str(scratch.folder))
+    guard = checkpoint.discarded_on_bad_input() if checkpoint else nullcontext()
+    with guard, unchanged(planned.dataset):
+        return _run(planned, where, progress, saved, keep)
+
+
+def _from_the_store(store: Output, planned: Plan, keep: bool) -> Runs:
+    """An earlier try had written every output, and was killed while tidying up."""
+    runs, count = read_stream(store.path), len(planned.dataset)
+    last = runs.read(range(max(0, runs.count - (count if keep else 1)), runs.count))
+    return replace(take_rows(last, slice(None)), recordings=(planned.subject.recording,))
 
 
 def _drop_narrower_parts(saved: SavedParts, planned: Plan) -> None:
@@ -130,6 +174,10 @@ def _first_run(planned: Plan) -> Runs:
     return execute(first.job, Local("sync", 1))
 
 
-def _run(planned: Plan, where: Scheduler, progress: bool, saved: SavedParts | None = None) -> Runs:
+def _run(
+    planned: Plan, where: Scheduler, progress: bool, saved: SavedParts | None, keep: bool
+) -> Stream:
     warn_about_model(planned.dataset, planned.model)
-    return execute(planned.job, where, progress, saved)
+    if keep or not saved:
+        return stream_of(execute(planned.job, where, progress, saved))
+    return saved_runs(planned.subject, saved, execute_into(planned.job, where, progress, saved))

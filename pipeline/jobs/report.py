@@ -1,7 +1,5 @@
 """Write a diagnosis as a web page."""
 
-from pathlib import Path
-
 from calispan.pipeline.jobs.diagnose import diagnose
 from calispan.pipeline.publishing.outputs import PathArg, checked_output, job_inputs, require_suffix
 from calispan.pipeline.publishing.publish import publish_one
@@ -10,6 +8,7 @@ from calispan.pipeline.report.diagnosis import Diagnosis
 from calispan.pipeline.report.page import render
 from calispan.tasks.backends import ModelLike, load_model
 from calispan.tasks.core.runs import Runs
+from calispan.tasks.storage.paths import as_path
 
 
 def report(
@@ -31,7 +30,7 @@ def report(
     """
     require_suffix(output, (".html", ".htm"), "a report is a web page")
     model = None if model is None else load_model(model)
-    files = [Path(given) for given in (runs, against) if not isinstance(given, Runs | None)]
+    files = [as_path(given) for given in (runs, against) if not isinstance(given, Runs | None)]
     target = checked_output(output, overwrite, [*files, *job_inputs(None, model)])
     found = diagnose(runs, model, against=against)
     subject = model.path.name if model else "" if isinstance(runs, Runs) else files[0].name

@@ -1,6 +1,5 @@
 """An output path, and whether it may be written."""
 
-import os
 import tempfile
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
@@ -12,6 +11,15 @@ from calispan.tasks.core.model import Model
 from calispan.tasks.datasets.dataset import Dataset
 from calispan.tasks.formats import zarr_store
 from calispan.tasks.formats.zarr_io import is_store_name, is_zarr
+from calispan.tasks.storage.paths import (
+    as_path,
+    delete,
+    files_under,
+    is_folder,
+    is_remote,
+    names_in,
+    real,
+)
 
 PathArg = str | PathLike[str]
 
@@ -26,7 +34,7 @@ class Output:
     @property
     def target(self) -> Path:
         """What gets replaced. A symbolic link is kept, and written through."""
-        return Path(os.path.realpath(self.path))
+        return real(self.path)
 
     @property
     def is_store(self) -> bool:
@@ -43,11 +51,16 @@ class Output:
 
     def check_place(self, inputs: Iterable[Path]) -> None:
         with file_errors(self.path, "write"):
-            if not self.target.parent.is_dir():
+            remote = is_remote(self.path)
+            if not remote and not self.target.parent.is_dir():
                 raise CalispanError(f"{self.path}: its folder does not exist. Create it first.")
             self._check_inputs(inputs)
             self._check_kind()
-            tempfile.TemporaryFile(dir=self.target.parent).close()
+            if remote:
+                self.beside("probe").write_bytes(b"")
+                delete(self.beside("probe"))
+            else:
+                tempfile.TemporaryFile(dir=self.target.parent).close()
 
     def check_finished(self) -> None:
         if not self.overwrite and zarr_store.is_unfinished(self.target):
@@ -60,11 +73,11 @@ class Output:
     def occupied(self) -> bool:
         """Whether replacing it would lose something that was published."""
         target = self.target
-        if not target.is_dir():
-            return target.exists()
+        if not is_folder(target):
+            return target.is_file()
         if zarr_store.is_run_store(target):
-            return zarr_store.holds_runs(target) or (target / zarr_store.KEPT).exists()
-        return any(target.iterdir())
+            return zarr_store.holds_runs(target) or is_folder(target / zarr_store.KEPT)
+        return any(files_under(target))
 
     def check_replaceable(self) -> None:
         self._check_kind()
@@ -74,11 +87,20 @@ class Output:
 
     def _check_kind(self) -> None:
         target = self.target
-        if target.is_dir():
-            if not self.is_store or (not is_zarr(target) and any(target.iterdir())):
+        if is_folder(target):
+            if not self.is_store or (not is_zarr(target) and self._holds_other_files()):
                 raise CalispanError(f"{self.path}: is a folder of other files. Use another name.")
-        elif target.exists() and (self.is_store or not target.is_file()):
+        elif (target.is_file() if is_remote(target) else target.exists()) and (
+            self.is_store or not target.is_file()
+        ):
             raise CalispanError(f"{self.path}: is another kind of file. Use another name.")
+
+    def _holds_other_files(self) -> bool:
+        """A job that is killed as it puts an array into a bucket leaves only chunks there."""
+        names = names_in(self.target)
+        return bool(
+            set(names) - {"c"} if is_remote(self.target) else set(names) - {"zarr.json.draft"}
+        )
 
     def _check_inputs(self, inputs: Iterable[Path]) -> None:
         target = self.target
@@ -86,16 +108,23 @@ class Output:
         if not exists and not any(map(is_store_name, target.parents)):
             return
         for path in inputs:
-            real = path.resolve()
-            nested = target in real.parents or (real in target.parents and is_store_name(real))
-            if nested or (exists and real.exists() and target.samefile(real)):
+            if is_remote(path) != is_remote(target):
+                continue
+            source = real(path)
+            nested = target in source.parents or (
+                source in target.parents and is_store_name(source)
+            )
+            same = source == target
+            if exists and not is_remote(source):
+                same = source.exists() and target.samefile(source)  # Hard links too.
+            if nested or same:
                 raise CalispanError(
                     f"{self.path}: would overwrite this job's own input. Use another name."
                 )
 
 
 def checked_output(path: PathArg, overwrite: bool, inputs: Iterable[Path]) -> Output:
-    output = Output(Path(path), overwrite)
+    output = Output(as_path(path), overwrite)
     output.check(inputs)
     return output
 
@@ -119,5 +148,5 @@ def job_inputs(dataset: Dataset | None, model: Model | None) -> Iterable[Path]:
 
 
 def require_suffix(path: PathArg, suffixes: tuple[str, ...], what: str) -> None:
-    if Path(path).suffix.lower() not in suffixes:
+    if as_path(path).suffix.lower() not in suffixes:
         raise CalispanError(f"{path}: {what}, so its name must end in {' or '.join(suffixes)}.")

@@ -1,14 +1,16 @@
 """Model formats, one folder each, behind the Backend protocol."""
 
 import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from os import PathLike
-from pathlib import Path
 
 from calispan.tasks.backends.protocol import Backend, Probes, Session
 from calispan.tasks.core.errors import CalispanError, file_errors, one_line, require
 from calispan.tasks.core.graph import Graph
 from calispan.tasks.core.model import Loaded, Model
+from calispan.tasks.storage.paths import as_path
 
 ModelLike = Model | str | PathLike[str]
 
@@ -41,12 +43,12 @@ def load_model(model: ModelLike, *, signature: str | None = None) -> Model:
     """
     if isinstance(model, Model):
         return model.entered_by(signature)
-    path = Path(model)
+    path = as_path(model)
     with file_errors(path):
         content = path.read_bytes()
-    return (
-        backend_for(path.suffix.lower().lstrip(".")).describe(path, content).entered_by(signature)
-    )
+    with _damage_named(str(path)):
+        described = backend_for(path.suffix.lower().lstrip(".")).describe(path, content)
+    return described.entered_by(signature)
 
 
 def with_content(model: Model) -> Loaded:
@@ -69,7 +71,8 @@ def derived(model: Model, content: bytes, label: str = "") -> Loaded:
 def prepare(model: Model, dtype: str) -> Loaded:
     """The same float model, in a form that can be quantized to `dtype`."""
     try:
-        return derived(model, backend_for(model.format).prepare(with_content(model), dtype))
+        with _damage_named(model.label):
+            return derived(model, backend_for(model.format).prepare(with_content(model), dtype))
     except RuntimeError as error:
         raise CalispanError(
             f"{model.label}: cannot be made ready for {dtype}: {error} "
@@ -78,16 +81,30 @@ def prepare(model: Model, dtype: str) -> Loaded:
 
 
 def read_graph(loaded: Loaded) -> Graph:
-    return backend_for(loaded.model.format).read_graph(loaded)
+    with _damage_named(loaded.model.label):
+        return backend_for(loaded.model.format).read_graph(loaded)
 
 
 def open_session(loaded: Loaded, probes: Probes) -> Session:
     try:
-        return backend_for(loaded.model.format).open_session(loaded, probes)
+        with _damage_named(loaded.model.label, ()):
+            return backend_for(loaded.model.format).open_session(loaded, probes)
     except (RuntimeError, ValueError) as error:
         reason = one_line(error)
         unknown = "custom op" in reason or "not a registered" in reason
         advice = " Export the model again with built-in operators only." if unknown else ""
         raise CalispanError(
             f"{loaded.model.label}: the runtime cannot load it: {reason}{advice}"
+        ) from error
+
+
+@contextmanager
+def _damage_named(label: str, more: tuple[type[Exception], ...] = (ValueError,)) -> Iterator[None]:
+    """A changed byte can leave a file that parses, but whose operators make no sense."""
+    try:
+        yield
+    except (LookupError, TypeError, AttributeError, ArithmeticError, *more) as error:
+        raise CalispanError(
+            f"{label}: a damaged model, or one in a form that calispan does not know "
+            f"({type(error).__name__}: {one_line(error)}). Copy or export it again."
         ) from error

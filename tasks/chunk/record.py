@@ -1,9 +1,6 @@
-"""Record one chunk (load, pack, run the model, observe), and merge the chunks' results.
+"""Record one chunk: load, pack, run the model and observe."""
 
-A result is flat arrays: "files", and "<statistic>/<name>" for each statistic's state.
-"""
-
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from functools import cache, partial
 from typing import NamedTuple
 
@@ -11,13 +8,13 @@ import numpy as np
 
 from calispan.tasks.backends import read_graph
 from calispan.tasks.chunk.probe import Probe
+from calispan.tasks.chunk.recorded import flattened
 from calispan.tasks.chunk.running import running
 from calispan.tasks.chunk.stopping import check_not_stopped
 from calispan.tasks.chunk.workbench import Workbench
 from calispan.tasks.core.minmax import quick_extremes, untrusted
 from calispan.tasks.core.model import Model
-from calispan.tasks.core.runs import Runs, origins_of
-from calispan.tasks.core.statistic import Arrays, Collector, Observation, Statistic
+from calispan.tasks.core.statistic import Arrays, Collector, Observation
 from calispan.tasks.core.tensors import Tensor, input_tensor
 from calispan.tasks.datasets.dataset import Batch, Dataset
 from calispan.tasks.statistics import statistic_named
@@ -55,26 +52,7 @@ def record_chunk(
                 collect(_in_data(tensors, batch))
             files += batch.files
         found = {name: collector.drain() for name, collector in tools.collectors.items()}
-    return {"files": np.array(files, str), **_flattened(found)}
-
-
-def merge_recorded(statistics: Sequence[str], parts: Iterable[Arrays]) -> Arrays:
-    parts = list(parts)
-    files = np.concatenate([part["files"] for part in parts])
-    return {"files": files, **_flattened({name: _merged(name, parts) for name in statistics})}
-
-
-def recorded_runs(
-    tensors: tuple[Tensor, ...],
-    statistics: Sequence[str],
-    samples: Sequence[int],
-    dataset: str,
-    model_digest: str,
-    parts: Iterable[Arrays],
-) -> Runs:
-    parts, origins = list(parts), origins_of(samples, dataset, model_digest)
-    origins["file"][:] = np.concatenate([part["files"] for part in parts])
-    return Runs(tensors, origins, {name: _merged(name, parts) for name in statistics})
+    return {"files": np.array(files, str), **flattened(found)}
 
 
 def _build(
@@ -99,20 +77,3 @@ def _in_data(tensors: Sequence[Tensor], batch: Batch) -> Observation:
     return Observation(
         len(batch.files), plain[0], plain[1], doubtful, lambda row, at: blocks[at][row, ...]
     )
-
-
-def _flattened(statistics: Mapping[str, Statistic]) -> Arrays:
-    return {
-        f"{name}/{key}": values
-        for name, statistic in statistics.items()
-        for key, values in statistic.state().items()
-    }
-
-
-def _merged(name: str, parts: Sequence[Arrays]) -> Statistic:
-    kind, prefix = statistic_named(name), f"{name}/"
-    states = (
-        {key.removeprefix(prefix): part[key] for key in part if key.startswith(prefix)}
-        for part in parts
-    )
-    return kind.merged(list(map(kind.from_state, states)))

@@ -2,6 +2,8 @@
 
 import threading
 
+from calispan.tasks.core.interrupts import check_not_interrupted
+
 _worker = threading.local()
 
 
@@ -11,6 +13,7 @@ def stop_when(event: threading.Event) -> None:
 
 
 def check_not_stopped() -> None:
+    check_not_interrupted()
     event = getattr(_worker, "stop", None)
     if event is not None and event.is_set():
         raise KeyboardInterrupt

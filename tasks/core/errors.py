@@ -1,5 +1,6 @@
 """The errors and warnings that users see."""
 
+import errno
 import importlib
 import logging
 import os
@@ -10,6 +11,8 @@ from contextlib import contextmanager
 from typing import Any
 
 log = logging.getLogger("calispan")
+_NETWORK_LIBRARIES = ("botocore", "aiobotocore", "aiohttp")
+_BUCKET_REMEDY = "Check the URL, the endpoint and the credentials."
 
 
 class CalispanError(Exception):
@@ -17,6 +20,13 @@ class CalispanError(Exception):
 
     row = 0
     """If a job's chunk raised it, that chunk's first row."""
+
+
+class BadSampleError(CalispanError):
+    """One sample cannot be read or used, though others may."""
+
+    def __str__(self) -> str:
+        return f"{self.args[0]} --skip-bad N lets up to N such samples pass."
 
 
 class ResourceError(CalispanError):
@@ -41,13 +51,20 @@ def file_errors(path: object, action: str = "read") -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        reason = os.strerror(error.errno) if error.errno else str(error)
+        code = error.errno or (errno.ENOENT if isinstance(error, FileNotFoundError) else 0)
+        reason = os.strerror(code) if code else one_line(error).rstrip(".")
         remedy = (
             "Check the path and its permissions."
             if action == "read"
             else "Check the folder's permissions and free space."
         )
+        remedy = _BUCKET_REMEDY if "://" in str(path) else remedy
         raise ResourceError(f"{path}: cannot {action} it: {reason}. {remedy}") from error
+    except Exception as error:
+        if not type(error).__module__.startswith(_NETWORK_LIBRARIES):
+            raise
+        reason = one_line(error).rstrip(".")
+        raise ResourceError(f"{path}: cannot {action} it: {reason}. {_BUCKET_REMEDY}") from error
 
 
 def at_least(minimum: int, **options: int | None) -> None:

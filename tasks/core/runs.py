@@ -42,6 +42,8 @@ class Runs:
     statistics: Mapping[str, Statistic]
     open_lazily: Callable[[], Arrays] | None = None
     """For a whole run store, gives its arrays without loading them."""
+    recordings: tuple[Mapping[str, Any], ...] = ()
+    """How each job that contributed runs made them."""
 
     @cached_property
     def arrays(self) -> Arrays:
@@ -194,7 +196,7 @@ def take_rows(runs: Runs, rows: Any) -> Runs:
         if part := statistic.of_runs(rows) or (statistic if whole else None):
             statistics[name] = part
     origins = {name: values[rows] for name, values in runs.origins.items()}
-    return Runs(runs.tensors, origins, statistics)
+    return Runs(runs.tensors, origins, statistics, recordings=runs.recordings)
 
 
 def in_memory(runs: Runs) -> Runs:
@@ -205,7 +207,7 @@ def in_memory(runs: Runs) -> Runs:
 def take_columns(runs: Runs, columns: Sequence[int], tensors: Sequence[Tensor]) -> Runs:
     """These columns, as these tensors. Column -1 is one that was never observed."""
     statistics = {name: each.of_tensors(columns) for name, each in runs.statistics.items()}
-    return Runs(tuple(tensors), dict(runs.origins), statistics)
+    return Runs(tuple(tensors), dict(runs.origins), statistics, recordings=runs.recordings)
 
 
 def concatenate(parts: Sequence[Runs]) -> Runs:
@@ -218,4 +220,5 @@ def concatenate(parts: Sequence[Runs]) -> Runs:
         for name, first in parts[0].statistics.items()
         if all(name in part.statistics for part in parts)
     }
-    return Runs(parts[0].tensors, origins, statistics)
+    recordings = tuple(each for part in parts for each in part.recordings)
+    return Runs(parts[0].tensors, origins, statistics, recordings=recordings)

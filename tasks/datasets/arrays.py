@@ -2,9 +2,8 @@
 
 import hashlib
 import math
-import re
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -15,12 +14,12 @@ from numpy.typing import NDArray
 from calispan.tasks.core.errors import CalispanError, listing
 from calispan.tasks.core.model import Model
 from calispan.tasks.core.tensors import InputSpec
-from calispan.tasks.datasets.conform import adapt
-from calispan.tasks.datasets.source import Sample, Source, fingerprint_files
-from calispan.tasks.datasets.stored_arrays import StoredArray
+from calispan.tasks.datasets.conform import adapt, choose_inputs
+from calispan.tasks.datasets.source import Sample, Source, fingerprint_files, fingerprint_folder
+from calispan.tasks.datasets.stored_arrays import StoredArray, open_arrays
+from calispan.tasks.storage.paths import is_folder, is_remote
 
 _READ_BYTES = 2**20
-_POSITIONAL = re.compile(r"(arr_)?\d+")
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,16 +39,13 @@ class ArraySource(Source):
 
     def read(self, samples: Sequence[int]) -> Iterator[Sample]:
         rows = samples if self.held is None else np.searchsorted(self.held, samples).tolist()
-        with ExitStack() as stack:
-            opened = [
-                array if self.in_memory else stack.enter_context(array.open())
-                for array in self.arrays.values()
-            ]
+        arrays = list(self.arrays.values())
+        with nullcontext(arrays) if self.in_memory else open_arrays(arrays) as opened:
             for tensors in zip(*map(_rows, opened, self.inputs, [rows] * len(opened)), strict=True):
                 yield Sample(list(map(adapt, tensors, self.specs) if self.specs else tensors))
 
     def for_model(self, model: Model | None, first: int = 0) -> Self:
-        arrays = self._choose(model) if model else self.arrays
+        arrays = choose_inputs(self.arrays, model, self.label) if model else self.arrays
         for name, array in arrays.items():
             if (
                 array.dtype.kind not in "biufc"
@@ -74,23 +70,6 @@ class ArraySource(Source):
         specs = model.inputs if model else ()
         return replace(self, arrays=arrays, count=counts.pop(), inputs=inputs, specs=specs)
 
-    def _choose(self, model: Model) -> Mapping[str, Any]:
-        """The arrays that are the model's inputs, in its order. Others, such as labels, go."""
-        for spell in (str, _short_name):
-            by_name = {spell(name): name for name in self.arrays}
-            names = [by_name.get(spell(spec.name)) for spec in model.inputs]
-            if None not in names and len(set(names)) == len(names):
-                return {name: self.arrays[name] for name in names if name is not None}
-        if len(self.arrays) == 1:
-            return self.arrays
-        if all(map(_POSITIONAL.fullmatch, self.arrays)):
-            return dict(sorted(self.arrays.items(), key=lambda item: (len(item[0]), item[0])))
-        raise CalispanError(
-            f"{self.label}: holds {listing(self.arrays)}, but the inputs of {model.label} are "
-            f"{listing(spec.name for spec in model.inputs)}. Name the arrays after the inputs, "
-            "or choose one with --group."
-        )
-
     def narrow(self, samples: Sequence[int]) -> Self:
         if not all(isinstance(array, np.ndarray) for array in self.arrays.values()):
             return self
@@ -111,6 +90,9 @@ class ArraySource(Source):
                     digest.update(block.tobytes())
             else:
                 digest.update(array.name.encode())  # A Dask array's name is a token of its graph.
+        for path in filter(is_remote, self.paths()):
+            if is_folder(path):
+                return fingerprint_folder(path, None, self.inputs)
         files = [
             file
             for path in self.paths()
@@ -136,8 +118,3 @@ def _rows(array: Any, spec: InputSpec, rows: Sequence[int]) -> Iterator[NDArray[
             start, stop = row, min((row // step + 1) * step, rows[-1] + 1)
             block = np.ascontiguousarray(array[start:stop], spec.dtype)
         yield block[row - start, ...]
-
-
-def _short_name(name: str) -> str:
-    """Converters name a signature's input "x" as the tensor "serving_default_x:0"."""
-    return re.sub(r"^serving_default_|:\d+$", "", name).casefold()

@@ -1,11 +1,17 @@
 """Check a stored tensor against the model's input, and give raw bytes their meaning."""
 
+import re
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from calispan.tasks.core.errors import CalispanError, listing
+from calispan.tasks.core.model import Model
 from calispan.tasks.core.tensors import InputSpec
+
+_POSITIONAL = re.compile(r"(arr_)?\d+")
 
 
 class MismatchError(Exception):
@@ -58,3 +64,26 @@ def adapt(tensor: NDArray[Any], spec: InputSpec) -> NDArray[Any]:
         if kinds == "ff" or np.array_equal(converted, tensor):
             return converted
     return tensor
+
+
+def choose_inputs(arrays: Mapping[str, Any], model: Model, label: str) -> Mapping[str, Any]:
+    """The arrays that are the model's inputs, in its order. Others, such as labels, go."""
+    for spell in (str, _short_name):
+        by_name = {spell(name): name for name in arrays}
+        names = [by_name.get(spell(spec.name)) for spec in model.inputs]
+        if None not in names and len(set(names)) == len(names):
+            return {name: arrays[name] for name in names if name is not None}
+    if len(arrays) == 1:
+        return arrays
+    if all(map(_POSITIONAL.fullmatch, arrays)):
+        return dict(sorted(arrays.items(), key=lambda item: (len(item[0]), item[0])))
+    raise CalispanError(
+        f"{label}: holds {listing(arrays)}, but the inputs of {model.label} are "
+        f"{listing(spec.name for spec in model.inputs)}. Name the arrays after the inputs, "
+        "or choose one with --group."
+    )
+
+
+def _short_name(name: str) -> str:
+    """Converters name a signature's input "x" as the tensor "serving_default_x:0"."""
+    return re.sub(r"^serving_default_|:\d+$", "", name).casefold()

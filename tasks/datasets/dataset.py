@@ -1,14 +1,15 @@
 """Dataset: where the samples are, and how to load them as a model needs them."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from calispan.tasks.core.errors import CalispanError, plural
+from calispan.tasks.core.errors import BadSampleError, CalispanError, ResourceError, plural
 from calispan.tasks.core.model import Model
 from calispan.tasks.core.pack import pack
 from calispan.tasks.core.tensors import InputSpec
@@ -35,6 +36,10 @@ class Dataset:
     samples: Sequence[int]
     model_inputs: tuple[InputSpec, ...] | None = None
     model_label: str = ""
+    skip_bad: int = 0
+    """How many unreadable samples a job may leave out."""
+    skipped: tuple[Mapping[str, Any], ...] = ()
+    """Each one that was left out for that, with the reason."""
 
     def __len__(self) -> int:
         return len(self.samples)
@@ -83,7 +88,11 @@ class Dataset:
         return html_table(repr(self)[1:-1], rows)
 
     def for_model(self, model: Model | None) -> "Dataset":
-        source = self.source.for_model(model, self.samples[0])
+        source = self._fitted(model)
+        if source.count != self.source.count:  # Batches were split into samples.
+            if len(self) != self.source.count:
+                raise CalispanError(f"{source.label}: holds batches. Open it with its model.")
+            return replace(self, source=source, samples=range(source.count)).for_model(model)
         if model is None:
             return replace(self, source=source)
         if len(source.inputs) != len(model.inputs):
@@ -93,13 +102,19 @@ class Dataset:
             )
         return replace(self, source=source, model_inputs=model.inputs, model_label=model.label)
 
+    def _fitted(self, model: Model | None) -> Source:
+        for sample in self.samples[: self.skip_bad]:
+            with suppress(BadSampleError):
+                return self.source.for_model(model, sample)
+        return self.source.for_model(model, self.samples[min(self.skip_bad, len(self) - 1)])
+
     def chunk(self, samples: Sequence[int]) -> "Dataset":
         """The part that one task needs."""
-        return replace(self, source=self.source.narrow(samples), samples=samples)
+        return replace(self, source=self.source.narrow(samples), samples=samples, skipped=())
 
     @property
     def preprocessing(self) -> str:
-        """For images, how they become tensors, in words."""
+        """For images and sentences, how they become tensors, in words."""
         return self.source.preprocessing
 
     @property
@@ -169,12 +184,37 @@ class Dataset:
             except MismatchError as error:
                 file = f" ({sample.file})" if sample.file else ""
                 judge = f"{self.model_label} expects" if self.model_inputs else "sample 0 has"
-                raise CalispanError(
+                raise BadSampleError(
                     f"{self.source.label}: sample {index}{file}, input {position} has "
                     f"{error.found}, but {judge} {error.wanted}. {error.remedy}"
                 ) from None
             tensors.append(tensor)
         return Sample(tensors, sample.file)
+
+
+@contextmanager
+def unchanged(*datasets: Dataset) -> Iterator[None]:
+    """Fail if a file changes while it is being read. That is then the cause of any other error."""
+
+    def stamps() -> list[str]:
+        return [dataset.source.stamp() for dataset in datasets]
+
+    def check() -> None:
+        for dataset, old, new in zip(datasets, before, stamps(), strict=True):
+            if old != new:
+                raise CalispanError(
+                    f"{dataset.source.label}: changed while the job was reading it, so nothing is "
+                    "written. Run the job again once the data is complete."
+                )
+
+    before = stamps()
+    try:
+        yield
+    except CalispanError:
+        with suppress(ResourceError):
+            check()
+        raise
+    check()
 
 
 def _pack_batch(samples: list[Sample]) -> Batch:

@@ -1,7 +1,6 @@
 """Find out which kind of source a path or a Python value is."""
 
 from collections.abc import Mapping, Sequence
-from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -17,43 +16,53 @@ from calispan.tasks.datasets.files import (
     NumpyDecoder,
     RawDecoder,
     Record,
-    list_folder,
-    read_list,
 )
+from calispan.tasks.datasets.hdf5_checks import check_stored
 from calispan.tasks.datasets.images import ImageDecoder, Preprocessing
+from calispan.tasks.datasets.listings import list_folder, read_list
+from calispan.tasks.datasets.numpy_files import npy_header, npz_headers
 from calispan.tasks.datasets.one_hdf5 import open_one_hdf5
 from calispan.tasks.datasets.source import DEFAULT_GROUP, Source
-from calispan.tasks.datasets.stored_arrays import StoredArray, load_npy, npz_members
+from calispan.tasks.datasets.stored_arrays import StoredArray, check_chunks, numpy_array
 from calispan.tasks.formats import hdf5
 from calispan.tasks.formats.zarr_io import is_zarr, zarr_errors
+from calispan.tasks.storage.paths import as_path, for_zarr, is_folder, is_path
 
 _RAW_SUFFIXES = (".bin", ".raw", ".data", ".dat")
 
 
 def open_source(data: Any, group: str, preprocessing: Preprocessing | None) -> Source:
     """The source, not yet fitted to a model."""
-    if not isinstance(data, str | PathLike):
+    if not is_path(data):
         return _in_memory(data)
-    path = Path(data)
+    path = as_path(data)
     suffix = path.suffix.lower()
     with file_errors(path):
-        path.stat()
-        if path.is_dir():
+        if is_folder(path):
             return _zarr(path, group) if is_zarr(path) else _folder(path, preprocessing)
-        if suffix in hdf5.SUFFIXES or h5py.is_hdf5(path):
-            return _hdf5(path, group)
+        path.stat()
+    if suffix in hdf5.SUFFIXES or hdf5.is_hdf5(path):
+        return _hdf5(path, group)
     if suffix == ".npy":
-        array = load_npy(path)
-        stored = StoredArray(path.absolute(), "npy", "", array.shape, array.dtype)
-        return ArraySource(str(path), {"0": stored})
+        return ArraySource(str(path), {"0": numpy_array(path, "", npy_header(path))})
     if suffix == ".npz":
-        members = npz_members(path)
+        headers = npz_headers(path).items()
+        members = {x.removesuffix(".npy"): numpy_array(path, x, header) for x, header in headers}
         if group not in members and group != DEFAULT_GROUP:
             raise CalispanError(f"{path}: has no array '{group}'. It holds {listing(members)}.")
         return ArraySource(
             str(path), members if group == DEFAULT_GROUP else {group: members[group]}
         )
+    if suffix in images.SUFFIXES:
+        records: list[Record] = [(path.name,)]
+        return FileSource(
+            str(path), path.absolute().parent, records, 1, _decoder(records, preprocessing)
+        )
     return _list(path, preprocessing)
+
+
+def is_array(value: object) -> bool:
+    return isinstance(value, np.ndarray) or hasattr(value, "rechunk")
 
 
 def _in_memory(data: Any) -> Source:
@@ -62,7 +71,7 @@ def _in_memory(data: Any) -> Source:
     else:
         arrays = {str(i): x for i, x in enumerate(data if isinstance(data, tuple) else [data])}
     for name, array in arrays.items():
-        if not (isinstance(array, np.ndarray) or hasattr(array, "rechunk")):
+        if not is_array(array):
             raise CalispanError(
                 f"Input {name} is a {type(array).__name__}. Give a path, a NumPy or Dask array "
                 "with samples along its first axis, or a tuple or dict with one array per input."
@@ -79,6 +88,8 @@ def _hdf5(path: Path, group: str) -> Source:
             found = {name: item for name, item in node.items() if isinstance(item, h5py.Dataset)}
         else:
             found = {}
+        for item in found.values():
+            check_stored(item, path)
         arrays = {
             name: StoredArray(path.absolute(), "hdf5", item.name, item.shape or (), item.dtype)
             for name, item in found.items()
@@ -90,7 +101,7 @@ def _zarr(path: Path, group: str) -> Source:
     import zarr
 
     with zarr_errors(path):
-        node = zarr.open(path, mode="r")
+        node = zarr.open(for_zarr(path), mode="r")
         if "calispan_format" in node.attrs:
             raise CalispanError(f"{path}: holds recorded runs, not samples. Give the dataset.")
         if isinstance(node, zarr.Group) and (group != DEFAULT_GROUP or group in node):
@@ -98,6 +109,8 @@ def _zarr(path: Path, group: str) -> Source:
                 raise CalispanError(f"{path}: has no '{group}'. It holds {listing(node)}.")
             node = node[group]
         found = [node] if isinstance(node, zarr.Array) else list(node.array_values())
+        for item in found:
+            check_chunks(item, path)
     arrays = {
         item.basename or "0": StoredArray(
             path.absolute(), "zarr", item.path, item.shape, item.dtype

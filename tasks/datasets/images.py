@@ -1,22 +1,26 @@
 """Image files, resized and normalised for a model's input."""
 
+import io
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from calispan.tasks.core.errors import CalispanError, one_of, warn
+from calispan.tasks.core.errors import CalispanError, at_least, one_of, warn
 from calispan.tasks.core.model import Model
 from calispan.tasks.datasets.files import UndecodableError
+from calispan.tasks.datasets.resizing import INTERPOLATIONS, resized, resized_then_cropped
 
 SUFFIXES = (
     *(".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".webp", ".avif"),
     *(".tif", ".tiff", ".ppm", ".pgm"),
 )
-_CHANNEL_COUNTS = (1, 3)
+_CHANNEL_COUNTS, _LONGEST_SIDE = (1, 3), 8192
+_TIFF_BITS_PER_SAMPLE = 258
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,9 @@ class Preprocessing:
         std: Likewise.
         channels: "rgb" or "bgr".
         layout: "nhwc" or "nchw". By default it is taken from the model.
+        resize_to: First bring the shorter side to this length, and then cut out the centre.
+        interpolation: "bilinear", "bicubic", "lanczos" or "nearest", as Pillow and torchvision
+            have them; or "plain-bilinear", which like OpenCV and TensorFlow does not antialias.
     """
 
     resize: str = "stretch"
@@ -36,11 +43,23 @@ class Preprocessing:
     std: float | Sequence[float] = 1.0
     channels: str = "rgb"
     layout: str | None = None
+    resize_to: int | None = None
+    interpolation: str = "bilinear"
+
+    def __repr__(self) -> str:
+        """It is part of a job's fingerprint, so the last two are left out at their defaults."""
+        added = [x.name for x in fields(self)[5:] if getattr(self, x.name) != x.default]
+        names = [*(x.name for x in fields(self)[:5]), *added]
+        return f"Preprocessing({', '.join(f'{x}={getattr(self, x)!r}' for x in names)})"
 
     def __post_init__(self) -> None:
         one_of("resize", self.resize, ("stretch", "crop"))
         one_of("channels", self.channels, ("rgb", "bgr"))
         one_of("layout", self.layout or "nhwc", ("nhwc", "nchw"))
+        one_of("interpolation", self.interpolation, INTERPOLATIONS)
+        at_least(1, resize_to=self.resize_to)
+        if (self.resize_to or 0) > _LONGEST_SIDE:
+            raise CalispanError(f"resize_to must be at most {_LONGEST_SIDE}, not {self.resize_to}.")
         for name in ("mean", "std"):
             values = np.ravel(getattr(self, name)).astype(float)
             if len(values) not in _CHANNEL_COUNTS or not np.isfinite(values).all():
@@ -76,23 +95,28 @@ class ImageDecoder:
             pixels = pixels.transpose(2, 0, 1)
         return [np.ascontiguousarray(pixels[np.newaxis] if self.batch_axis else pixels, self.dtype)]
 
-    def _pixels(self, path: Path) -> NDArray[np.uint8]:
-        from PIL import Image, ImageOps
+    def _pixels(self, path: Path) -> NDArray[Any]:
+        from PIL import Image, ImageOps, UnidentifiedImageError
 
-        with path.open("rb") as file:
+        with io.BytesIO(path.read_bytes()) as file:
             try:
-                image = ImageOps.exif_transpose(Image.open(file))
-                if image.mode.startswith("I;16"):  # Pillow would clip these, not scale them.
-                    image = Image.fromarray((np.asarray(image) / 257).round().astype(np.uint8))
+                stored = Image.open(file)
+                white, image = _deep_white(stored), ImageOps.exif_transpose(stored)
+                if white:  # Pillow would clip these, not scale them.
+                    levels = np.asarray(image) / (white / 255)
+                    image = Image.fromarray(levels.round().clip(0, 255).astype(np.uint8))
                 if image.mode == "P":
                     image = image.convert("RGBA")
                 image = image.convert("RGB" if self.colours == 3 else "L")
+            except UnidentifiedImageError as error:
+                raise UndecodableError("cannot decode the image (its format is unknown)") from error
             except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
                 raise UndecodableError(f"cannot decode the image ({error})") from error
+        options = self.options
+        if options.resize_to:
+            return resized_then_cropped(image, options.resize_to, self.size, options.interpolation)
         size = (self.size[0] or image.width, self.size[1] or image.height)
-        if self.options.resize == "crop":
-            return np.asarray(ImageOps.fit(image, size, Image.Resampling.BILINEAR))
-        return np.asarray(image.resize(size, Image.Resampling.BILINEAR))
+        return resized(image, size, options.interpolation, options.resize == "crop")
 
     def for_model(self, model: Model) -> Self:
         spec = model.inputs[0]
@@ -112,6 +136,11 @@ class ImageDecoder:
         height, width, colours = shapes[layouts[0]]
         if max(np.size(self.options.mean), np.size(self.options.std)) > (colours or 0):
             raise CalispanError(f"{model.label}: takes grey images. Give one --mean and one --std.")
+        if (self.options.resize_to or math.inf) < max(width or 0, height or 0):
+            raise CalispanError(
+                f"{model.label}: takes {width}x{height} pixels, which cannot be cut out of a side "
+                f"of {self.options.resize_to}. Raise --resize-to."
+            )
         if spec.dtype.kind in "iu":
             low, high = self._value_range()
             if round(low) < np.iinfo(spec.dtype).min or round(high) > np.iinfo(spec.dtype).max:
@@ -137,10 +166,31 @@ class ImageDecoder:
         options = self.options
         mean, std = (",".join(f"{x:g}" for x in np.ravel(v)) for v in (options.mean, options.std))
         size = "x".join(str(length or "any") for length in self.size)
-        resize = f"bilinear {options.resize} to {size}" if any(self.size) else "own size"
+        resize = (
+            f"{options.interpolation} {options.resize} to {size}" if any(self.size) else "own size"
+        )
+        if options.resize_to:
+            resize = (
+                f"{options.interpolation} to a shorter side of {options.resize_to}, centre {size}"
+            )
         low, high = self._value_range()
         return (
             f"{resize}, {options.channels.upper() if self.colours == 3 else 'grey'}, "
             f"{self.layout.upper()}, (pixel - {mean}) / {std}, giving {self.dtype} "
             f"from {low:.4g} to {high:.4g}"
         )
+
+
+def _deep_white(image: Any) -> int:
+    """The value of white in an image of more than 8 bits, or else 0."""
+    if image.mode.startswith("I;16"):
+        bits = np.ravel(getattr(image, "tag_v2", {}).get(_TIFF_BITS_PER_SAMPLE, 16))[0]
+        return (1 << int(bits)) - 1
+    if image.mode == "I" and image.format in ("PPM", "PNG"):
+        return 65535  # Pillow has scaled a PGM's stated maximum to that.
+    if image.mode in ("I", "F"):
+        raise UndecodableError(
+            "its pixels are signed, 32-bit or float, and it does not say which value is white. "
+            "Such data can be given as arrays"
+        )
+    return 0

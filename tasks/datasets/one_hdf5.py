@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from io import BufferedReader
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,10 +11,12 @@ import numpy as np
 from h5py import h5d, h5g, h5s, h5t
 from numpy.typing import NDArray
 
-from calispan.tasks.core.errors import CalispanError, listing, plural, printable
+from calispan.tasks.core.errors import BadSampleError, CalispanError, listing, plural, printable
 from calispan.tasks.core.tensors import InputSpec
+from calispan.tasks.datasets.hdf5_checks import check_filters, check_stored
 from calispan.tasks.datasets.source import Sample, Source, fingerprint_files
 from calispan.tasks.formats.hdf5 import read_hdf5, write_hdf5
+from calispan.tasks.storage.paths import open_binary
 
 # From this size on, it pays to read a tensor's bytes outside h5py's process-wide lock.
 _DIRECT_READ_BYTES = 64 * 1024
@@ -51,13 +52,20 @@ class OneHdf5Source(Source):
     def read(self, samples: Sequence[int]) -> Iterator[Sample]:
         size = sum(spec.nbytes for spec in self.inputs)
         burst = max(1, _BURST_BYTES // max(size, _DIRECT_READ_BYTES))
-        with read_hdf5(self.path, self.label) as file, self.path.open("rb") as stream:
+        with read_hdf5(self.path, self.label) as file, open_binary(self.path) as stream:
             group = file[self.group].id
-            readers = [_TensorReader(file) for _ in self.inputs]
+            readers = [_TensorReader(file, self.path) for _ in self.inputs]
             for start in range(0, len(samples), burst):
-                found = [self._find(group, i, readers) for i in samples[start : start + burst]]
+                found, failure = [], None
+                try:
+                    for sample in samples[start : start + burst]:
+                        found.append(self._find(group, sample, readers))
+                except BadSampleError as error:  # The samples before it still come first.
+                    failure = error
                 for tensors, name in found:
                     yield Sample([_loaded(tensor, stream) for tensor in tensors], name)
+                if failure:
+                    raise failure
 
     def paths(self) -> Iterator[Path]:
         yield self.path
@@ -71,7 +79,7 @@ class OneHdf5Source(Source):
         try:
             record = h5g.open(group, b"%d" % sample)
             if record.get_num_objs() != len(readers):
-                raise CalispanError(
+                raise BadSampleError(
                     f"{self.label}: sample {sample} has {plural(len(record), 'input')}, but "
                     f"sample 0 has {len(readers)}. Every sample needs the same inputs."
                 )
@@ -79,8 +87,10 @@ class OneHdf5Source(Source):
                 reader.read(h5d.open(record, b"%d" % position))
                 for position, reader in enumerate(readers)
             ]
-        except (KeyError, ValueError, TypeError, OSError) as error:
-            raise CalispanError(
+        except (KeyError, ValueError, TypeError, OSError, RuntimeError) as error:
+            if getattr(error, "errno", None):
+                raise
+            raise BadSampleError(
                 f"{self.label}: cannot read sample {sample} ({error}). Expected numeric datasets "
                 f"at {self.group}/{sample}/<input>, with inputs numbered from 0."
             ) from error
@@ -91,7 +101,8 @@ class OneHdf5Source(Source):
 class _TensorReader:
     """Reads one input of many samples through h5py's low-level API, which is 3 times faster."""
 
-    def __init__(self, file: h5py.File) -> None:
+    def __init__(self, file: h5py.File, path: Path) -> None:
+        self._path = path
         self._file_number = file.id.fileno if file.userblock_size == 0 else None
         self._stored_type: Any = None
 
@@ -111,11 +122,23 @@ class _TensorReader:
                 return _Extent(offset, shape, self._dtype)
         tensor = np.empty(shape, self._dtype)
         if tensor.size:
-            dataset.read(h5s.ALL, h5s.ALL, tensor, self._memory_type)
+            if not dataset.get_storage_size():
+                self._check_stored(dataset)
+            try:
+                dataset.read(h5s.ALL, h5s.ALL, tensor, self._memory_type)
+            except OSError:
+                check_filters(dataset, self._path)
+                dataset.read(h5s.ALL, h5s.ALL, tensor, self._memory_type)
         return tensor
 
+    def _check_stored(self, dataset: Any) -> None:
+        try:
+            check_stored(h5py.Dataset(dataset), self._path)
+        except CalispanError as error:
+            raise BadSampleError(str(error)) from error
 
-def _loaded(found: _Found, stream: BufferedReader) -> NDArray[Any]:
+
+def _loaded(found: _Found, stream: Any) -> NDArray[Any]:
     if not isinstance(found, _Extent):
         return found
     tensor = np.empty(found.shape, found.dtype)

@@ -11,8 +11,11 @@ from numpy.typing import NDArray
 from calispan.tasks.core.errors import file_errors
 from calispan.tasks.core.model import Model
 from calispan.tasks.core.tensors import InputSpec
+from calispan.tasks.storage.paths import as_path, is_remote, stamp, stamps_under
 
 DEFAULT_GROUP = "value"
+UNKNOWN_DATA = "unknown-"
+"""Starts the fingerprint of data that a later job cannot be known to have too."""
 
 
 class Sample(NamedTuple):
@@ -49,9 +52,17 @@ class Source:
         """Every file or store that holds its data."""
         raise NotImplementedError
 
+    def shared_paths(self) -> Iterator[Path]:
+        """Those that workers read."""
+        return self.paths()
+
     def fingerprint(self) -> str:
         """A digest that changes when the data does."""
         raise NotImplementedError
+
+    def stamp(self) -> str:
+        """The same, for data that is in files. Whatever is in memory cannot change under a job."""
+        return self.fingerprint() if any(self.paths()) else ""
 
     def for_model(self, model: Model | None, first: int = 0) -> Self:
         """Ready to read, with inputs arranged for the model. `first` is a sample to look at."""
@@ -67,6 +78,20 @@ def fingerprint_files(paths: Iterable[Path | str], *details: object) -> str:
     digest = hashlib.sha256(repr(details).encode())
     for path in paths:
         with file_errors(path):
-            status = os.stat(path)  # noqa: PTH116
-        digest.update(repr((str(path), status.st_size, status.st_mtime_ns)).encode())
+            if is_remote(path):
+                marks = stamp(as_path(path))
+            else:
+                status = os.stat(path)  # noqa: PTH116
+                marks = [status.st_size, status.st_mtime_ns]
+        digest.update(repr((str(path), *marks)).encode())
     return digest.hexdigest()
+
+
+def fingerprint_folder(folder: Path, names: Iterable[str] | None, *details: object) -> str:
+    """Of these files in a bucket's folder, or of all, from one listing."""
+    with file_errors(folder):
+        found = stamps_under(folder)
+    marks = [
+        (x, found.get(x) or stamp(folder / x)) for x in (sorted(found) if names is None else names)
+    ]
+    return hashlib.sha256(repr((str(folder), marks, details)).encode()).hexdigest()

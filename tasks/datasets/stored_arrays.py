@@ -1,25 +1,22 @@
-"""Handles on stacked arrays, wherever they are kept. Opening one gives something to slice."""
+"""Handles on stacked arrays, wherever they are kept. Opening them gives something to slice."""
 
 import math
-import struct
-import tokenize
 import zipfile
-import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
-from numpy.lib import format as npy
-from numpy.typing import NDArray
 
-from calispan.tasks.core.errors import CalispanError, file_errors
+from calispan.tasks.core.errors import CalispanError, warn
+from calispan.tasks.datasets.hdf5_checks import check_filters
+from calispan.tasks.datasets.numpy_files import Header, compressed_rows, numpy_errors, stored_rows
+from calispan.tasks.formats import packed_array
 from calispan.tasks.formats.hdf5 import read_hdf5
 from calispan.tasks.formats.zarr_io import zarr_errors
-
-_ZIP_LOCAL_HEADER = struct.Struct("<26xHH")  # Ends in the lengths of the name and extra fields.
+from calispan.tasks.storage.paths import for_zarr, open_binary
 
 
 @dataclass(frozen=True)
@@ -29,75 +26,50 @@ class StoredArray:
     member: str
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
+    header: Header | None = None
 
-    @contextmanager
-    def open(self) -> Iterator[Any]:
-        if self.kind == "hdf5":
-            with read_hdf5(self.path) as file:
-                yield file[self.member]
-        elif self.kind == "zarr":
-            import zarr
 
-            with zarr_errors(self.path):
-                yield zarr.open_array(self.path, path=self.member, mode="r")
-        elif self.kind == "npz":
-            with _numpy_errors(self.path), zipfile.ZipFile(self.path) as archive:
-                yield _open_member(self.path, archive, self.member)
-        else:
-            yield load_npy(self.path)
+def numpy_array(path: Path, member: str, header: Header) -> StoredArray:
+    return StoredArray(path.absolute(), "numpy", member, header.shape, header.dtype, header)
 
 
 @contextmanager
-def _numpy_errors(path: Path) -> Iterator[None]:
-    with file_errors(path):
-        try:
-            yield
-        except (ValueError, EOFError, zipfile.BadZipFile, zlib.error, tokenize.TokenError) as error:
-            raise CalispanError(
-                f"{path}: not a NumPy file of numbers, or a cut-off one ({error}). Save it again."
-            ) from error
+def open_arrays(arrays: Sequence[StoredArray]) -> Iterator[list[Any]]:
+    """They are all in one file, which is opened once."""
+    path, kind = arrays[0].path, arrays[0].kind
+    if kind == "hdf5":
+        with read_hdf5(path) as file:
+            found = [file[array.member] for array in arrays]
+            for dataset in found:
+                check_filters(dataset.id, path)
+            yield found
+    elif kind == "zarr":
+        import zarr
+
+        with zarr_errors(path):
+            yield [zarr.open_array(for_zarr(path), path=x.member, mode="r") for x in arrays]
+    else:
+        with numpy_errors(path), ExitStack() as stack:
+            stored = {x: x.header for x in arrays if x.header and x.header.start is not None}
+            if len(stored) < len(arrays):
+                archive = zipfile.ZipFile(stack.enter_context(open_binary(path)))
+            yield [
+                stored_rows(path, stored[x]) if x in stored else compressed_rows(archive, x.member)
+                for x in arrays
+            ]
 
 
-def load_npy(path: Path) -> NDArray[Any]:
-    with _numpy_errors(path):
-        return np.asarray(npy.open_memmap(path, "r"))
-
-
-def npz_members(path: Path) -> dict[str, StoredArray]:
-    members = {}
-    with _numpy_errors(path), zipfile.ZipFile(path) as archive:
-        for name in archive.namelist():
-            shape, _, dtype = _read_header(archive.open(name))
-            members[name.removesuffix(".npy")] = StoredArray(
-                path.absolute(), "npz", name, shape, dtype
-            )
-    return members
-
-
-def _read_header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
-    first = npy.read_magic(stream) == (1, 0)
-    return (npy.read_array_header_1_0 if first else npy.read_array_header_2_0)(stream)
-
-
-def _open_member(path: Path, archive: zipfile.ZipFile, name: str) -> Any:
-    """`numpy.load` would read the whole member into memory, once per chunk."""
-    stream, entry = archive.open(name), archive.getinfo(name)
-    shape, fortran, dtype = _read_header(stream)
-    if entry.compress_type == zipfile.ZIP_STORED:
-        header = np.fromfile(path, np.uint8, _ZIP_LOCAL_HEADER.size, offset=entry.header_offset)
-        start = entry.header_offset + len(header) + sum(_ZIP_LOCAL_HEADER.unpack(header.data))
-        return np.memmap(path, dtype, "r", start + stream.tell(), shape, "F" if fortran else "C")
-    return npy.read_array(archive.open(name)) if fortran else _Rows(stream, shape[1:], dtype)
-
-
-class _Rows:
-    """Slices of a compressed member, taken in rising order."""
-
-    def __init__(self, stream: IO[bytes], shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
-        self._stream, self._start, self._shape, self._dtype = stream, stream.tell(), shape, dtype
-
-    def __getitem__(self, rows: slice) -> NDArray[Any]:
-        size, count = math.prod(self._shape) * self._dtype.itemsize, rows.stop - rows.start
-        self._stream.seek(self._start + rows.start * size)
-        values = np.frombuffer(self._stream.read(count * size), self._dtype)
-        return values.reshape(count, *self._shape)
+def check_chunks(array: Any, path: Path) -> None:
+    """Zarr reads a chunk that is not there as its fill value, and many writers leave zeros out."""
+    sizes = zip(array.shape, array.shards or array.chunks, strict=True)
+    expected = math.prod(-(-length // size) for length, size in sizes)
+    absent = expected - array.nchunks_initialized * math.prod(array.chunks) // math.prod(
+        array.shards or array.chunks
+    )
+    place = f"{path}: {absent:,} of {expected:,} chunks" + (
+        f" of '{array.path}'" * bool(array.path)
+    )
+    if absent > 0 and packed_array.MARK in array.attrs:
+        raise CalispanError(f"{place} are missing. Copy it again, or pack it again.")
+    if absent > 0:
+        warn(f"{place} are absent, and read as {array.fill_value}. Check that none was lost.")

@@ -4,16 +4,25 @@ import errno
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import h5py
 
 from calispan.tasks.core.errors import CalispanError, ResourceError, file_errors
+from calispan.tasks.storage.paths import is_remote, open_binary, read_range
 
 _LOCK_ERRORS = (errno.EAGAIN, errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP)
 _METADATA_CACHE_BYTES = 64 * 1024
+_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 SUFFIXES = (".h5", ".hdf5")
+
+
+def is_hdf5(path: Path) -> bool:
+    with file_errors(path):
+        if not is_remote(path):
+            return bool(h5py.is_hdf5(path))
+        return path.is_file() and read_range(path, 0, len(_SIGNATURE)) == _SIGNATURE
 
 
 @contextmanager
@@ -22,17 +31,20 @@ def read_hdf5(path: Path, label: object = None) -> Iterator[h5py.File]:
     label = label or path
     with file_errors(label):
         try:
-            with h5py.File(path, "r") as file:
+            with (
+                open_binary(path) if is_remote(path) else nullcontext(path) as source,
+                h5py.File(source, "r") as file,
+            ):
                 _shrink_cache(file)
                 yield file
-        except (OSError, KeyError, RuntimeError, UnicodeError) as error:
+        except (OSError, KeyError, RuntimeError, ValueError, TypeError, OverflowError) as error:
             code = getattr(error, "errno", None)
             if code in _LOCK_ERRORS:
                 raise ResourceError(
                     f"{label}: cannot lock it. Close the program that is writing it or, on a "
                     "network mount without locks, set HDF5_USE_FILE_LOCKING=FALSE."
                 ) from error
-            if code:
+            if code or isinstance(error, FileNotFoundError | PermissionError):
                 raise
             raise CalispanError(
                 f"{label}: not an HDF5 file, or a damaged or cut-off one ({error}). "

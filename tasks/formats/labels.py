@@ -1,5 +1,6 @@
 """Each sample's class, from a file or an array, as a measure of a classifier's outputs."""
 
+import io
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
@@ -9,6 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from calispan.tasks.core.errors import CalispanError, file_errors, plural
+from calispan.tasks.storage.paths import as_path, is_path
 
 LabelsLike = str | PathLike[str] | ArrayLike
 _EXPECTED = "Expected each sample's class, as a whole number from 0."
@@ -40,9 +42,9 @@ class Accuracy:
 
 def read_labels(labels: LabelsLike, samples: int, dataset: str) -> Accuracy:
     """`samples` counts all that the dataset holds, chosen or not."""
-    is_file = isinstance(labels, str | PathLike)
+    is_file = is_path(labels)
     label = str(labels) if is_file else "labels"
-    values = _read(Path(label)) if is_file else np.asarray(labels)
+    values = _read(as_path(labels)) if is_file else np.asarray(labels)
     if values.dtype.kind not in "biuf" or not values.ndim or values.size != len(values):
         raise CalispanError(f"{label}: holds {values.dtype} {values.shape}. {_EXPECTED}")
     values = values.ravel().astype(float)
@@ -61,7 +63,7 @@ def _read(path: Path) -> NDArray[Any]:
     try:
         with file_errors(path):
             if path.suffix.lower() == ".npy":
-                return np.lib.format.open_memmap(path, "r")
+                return np.lib.format.read_array(io.BytesIO(path.read_bytes()))
             lines = path.read_text(encoding="utf-8-sig").splitlines()
     except (ValueError, EOFError) as error:
         raise CalispanError(

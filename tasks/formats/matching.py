@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from calispan.tasks.core.errors import CalispanError, listing, warn
 from calispan.tasks.core.model import Model
-from calispan.tasks.core.runs import Runs, concatenate, take_columns
+from calispan.tasks.core.runs import Runs, take_columns
+from calispan.tasks.core.stream import Stream, chained
 from calispan.tasks.core.tensors import Tensor, TensorKey
 from calispan.tasks.statistics import OPTIONAL
 from calispan.tasks.statistics.extremes import blank_runs
@@ -15,14 +17,20 @@ from calispan.tasks.statistics.extremes import blank_runs
 _SKIPPED_BY_ONERT = ("IF", "WHILE", "SPLIT", "SPLIT_V", "TOPK_V2", "UNPACK")
 
 
-def merge_runs(parts: Sequence[Runs], labels: Sequence[str]) -> Runs:
+def merge_streams(parts: Sequence[Stream], labels: Sequence[str]) -> Stream:
     """Join runs of one model, in order. `labels` name the parts in errors."""
-    aligned = align(parts, labels)
+    heads = align([part.head for part in parts], labels)
     for name, option in OPTIONAL.items():
-        lacking = [x for x, part in zip(labels, parts, strict=True) if name not in part.statistics]
+        lacking = [x for x, head in zip(labels, heads, strict=True) if name not in head.statistics]
         if 0 < len(lacking) < len(parts):
             warn(f"The merged runs have no {option.noun}, since {listing(lacking)} had none.")
-    return concatenate(aligned)
+    widened = partial(with_tensors, tensors=heads[0].tensors)
+    return chained([part.changed(head, widened) for part, head in zip(parts, heads, strict=True)])
+
+
+def name_stream(runs: Stream, label: str, model: Model) -> Stream:
+    head = name_tensors(runs.head, label, model)
+    return runs.changed(head, partial(with_tensors, tensors=head.tensors))
 
 
 def align(parts: Sequence[Runs], labels: Sequence[str]) -> list[Runs]:

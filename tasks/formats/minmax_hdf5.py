@@ -1,7 +1,6 @@
 """ONE's min/max HDF5: [min, max] at /value/run_<r>/model_<m>/subg_<s>/{input_<i>,op_<k>}."""
 
 import re
-import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -13,16 +12,22 @@ from h5py import h5d, h5g, h5o, h5p, h5s, h5t
 
 from calispan.tasks.core.errors import CalispanError
 from calispan.tasks.core.runs import Runs
+from calispan.tasks.core.stream import HEAD_ROWS, Stream
 from calispan.tasks.core.tensors import Tensor, TensorKey
 from calispan.tasks.formats.hdf5 import copy_into_hdf5, read_hdf5
 from calispan.tasks.statistics.extremes import bare_runs, envelope
+from calispan.tasks.storage.paths import copy_file
 
 # ONE's tools ignore attributes of the root group.
 _DIGEST = "calispan_model_digest"
 _ENTRY = re.compile(rb"model_\d{1,9}/subg_\d{1,9}/(input|op)_\d{1,9}")
 
 
-def read(path: Path) -> Runs:
+def read_head(path: Path) -> Runs:
+    return read(path, HEAD_ROWS)
+
+
+def read(path: Path, most: int | None = None) -> Runs:
     with read_hdf5(path) as file:
         group = file.get("value")
         if not isinstance(group, h5py.Group) or (len(group) and "run_0" not in group):
@@ -32,7 +37,7 @@ def read(path: Path) -> Runs:
             )
         reader = _RunReader()
         found = []
-        for run in range(len(group)):
+        for run in range(len(group))[:most]:
             try:
                 found.append(reader.read(h5g.open(group.id, b"run_%d" % run)))
             except (KeyError, ValueError, TypeError, OSError) as error:
@@ -99,23 +104,28 @@ def _children(group: Any) -> list[bytes]:
     return names
 
 
-def write(runs: Runs, path: Path) -> None:
+def write(runs: Stream, path: Path) -> None:
     with copy_into_hdf5(path, "w") as file:
         file.create_group("value")
         _write_runs(runs, file)
 
 
-def append(runs: Runs, existing: Path, path: Path) -> None:
+def append(runs: Stream, existing: Path, path: Path) -> None:
     """Write everything in `existing`, foreign groups included, and then these runs."""
-    shutil.copyfile(existing, path)
+    copy_file(existing, path)
     with copy_into_hdf5(path, "r+") as file:
         _write_runs(runs, file)
 
 
-def _write_runs(runs: Runs, file: h5py.File) -> None:
+def _write_runs(runs: Stream, file: h5py.File) -> None:
+    if runs.head.model_digest:
+        file.attrs[_DIGEST] = runs.head.model_digest
+    for block in runs.blocks():
+        _write_block(block, file)
+
+
+def _write_block(runs: Runs, file: h5py.File) -> None:
     """Fill in one run in memory and copy it, which is far cheaper than creating each dataset."""
-    if runs.model_digest:
-        file.attrs[_DIGEST] = runs.model_digest
     runs = envelope(runs)
     names = [
         f"model_{key.model}/subg_{key.subgraph}/{key.kind}_{key.position}"

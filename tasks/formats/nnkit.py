@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from calispan.tasks.core.errors import CalispanError
 from calispan.tasks.core.minmax import as_float32
 from calispan.tasks.formats.hdf5 import read_hdf5, write_hdf5
+from calispan.tasks.storage.paths import as_path
 
 NamedTensor = tuple[str, NDArray[Any]]
 
@@ -23,7 +24,7 @@ def read_dump(path: str | PathLike[str]) -> list[NamedTensor]:
     Args:
         path: An HDF5 file that `dump` or nnkit wrote.
     """
-    with read_hdf5(Path(path)) as file:
+    with read_hdf5(as_path(path)) as file:
         if not is_dump(file):
             raise CalispanError(f"{path}: not a tensor export: expected groups /value and /name.")
         names = file["name"].attrs

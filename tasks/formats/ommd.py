@@ -1,6 +1,5 @@
 """OMMD, the minmax.bin that onert writes and its on-device quantizer reads."""
 
-import shutil
 import struct
 from collections import defaultdict
 from pathlib import Path
@@ -11,8 +10,10 @@ from numpy.typing import NDArray
 
 from calispan.tasks.core.errors import CalispanError, file_errors, log, plural, warn
 from calispan.tasks.core.runs import Runs
+from calispan.tasks.core.stream import HEAD_ROWS, Stream
 from calispan.tasks.core.tensors import Tensor, TensorKey
 from calispan.tasks.statistics.extremes import bare_runs, envelope
+from calispan.tasks.storage.paths import copy_file, is_remote, read_range
 
 SUFFIXES = (".bin", ".ommd")
 MAGIC = b"DMMO"  # 0x4F4D4D44, little-endian.
@@ -31,9 +32,9 @@ _Layout = tuple[int, bytes]
 def read(path: Path, recover: bool = False) -> Runs:
     with file_errors(path):
         count = _read_header(path)
-        words = np.asarray(np.memmap(path, "<u4", "r", shape=path.stat().st_size // 4))
+        size, words = _words(path)
         layouts, whole, end = _find_runs(words, count)
-        if whole < count or end * 4 != path.stat().st_size:
+        if whole < count or end * 4 != size:
             state = "is cut off after" if whole < count else "has stray bytes after"
             damage = (
                 f"{path}: its header counts {plural(count, 'run')}, but it {state} "
@@ -47,9 +48,28 @@ def read(path: Path, recover: bool = False) -> Runs:
     return _tabulate(path, words, layouts, whole)
 
 
+def read_head(path: Path) -> Runs:
+    """Its first runs. If all are as long as the first, the rest need not be read to be counted."""
+    with file_errors(path):
+        count, size = _read_header(path), path.stat().st_size
+        length = 8 + 4 * _ENTRY_WORDS * sum(struct.unpack("<II", read_range(path, 12, 8).ljust(8)))
+        if size != _HEADER.size + count * length:
+            return read(path)
+        count = min(count, HEAD_ROWS)
+        words = np.frombuffer(read_range(path, 0, _HEADER.size + count * length), "<u4")
+    layouts, whole, _ = _find_runs(words, count)
+    return _tabulate(path, words, layouts, whole)
+
+
+def _words(path: Path) -> tuple[int, NDArray[np.uint32]]:
+    size = path.stat().st_size
+    if is_remote(path):
+        return size, np.frombuffer(path.read_bytes(), "<u4", size // 4)
+    return size, np.asarray(np.memmap(path, "<u4", "r", shape=size // 4))
+
+
 def _read_header(path: Path) -> int:
-    with path.open("rb") as file:
-        header = file.read(_HEADER.size)
+    header = read_range(path, 0, _HEADER.size)
     if len(header) < _HEADER.size or not header.startswith(MAGIC):
         raise CalispanError(
             f"{path}: not an OMMD file, or one cut off in its header: expected 12 bytes that "
@@ -113,23 +133,30 @@ def _first_entries(layout: _Layout) -> dict[TensorKey, int]:
     return found
 
 
-def write(runs: Runs, path: Path) -> None:
+def write(runs: Stream, path: Path) -> None:
     with path.open("wb") as file:
-        file.write(_HEADER.pack(MAGIC, _VERSION, len(runs)))
+        file.write(_HEADER.pack(MAGIC, _VERSION, runs.count))
         _write_runs(runs, file)
 
 
-def append(runs: Runs, existing: Path, path: Path) -> None:
+def append(runs: Stream, existing: Path, path: Path) -> None:
     """Write the runs of `existing`, byte for byte, and then these."""
-    count = _read_header(existing) + len(runs)
-    shutil.copyfile(existing, path)
+    count = _read_header(existing) + runs.count
+    copy_file(existing, path)
     with path.open("r+b") as file:
         file.write(_HEADER.pack(MAGIC, _VERSION, count))
         file.seek(0, 2)
         _write_runs(runs, file)
 
 
-def _write_runs(runs: Runs, file: BinaryIO) -> None:
+def _write_runs(runs: Stream, file: BinaryIO) -> None:
+    for block in runs.blocks():
+        _write_block(block, file)
+    if file.tell() >= 2**32:
+        warn("This OMMD file is over 4 GB, more than ONE's own reader accepts.")
+
+
+def _write_block(runs: Runs, file: BinaryIO) -> None:
     runs = envelope(runs)
     keys = [tensor.key for tensor in runs.tensors]
     order = sorted(range(len(keys)), key=lambda column: keys[column].kind != "op")
@@ -151,5 +178,3 @@ def _write_runs(runs: Runs, file: BinaryIO) -> None:
             keep[:, 2:] = observed.repeat(_ENTRY_WORDS, axis=1)
             block = block[keep]
         file.write(block.data)
-    if file.tell() >= 2**32:
-        warn("This OMMD file is over 4 GB, more than ONE's own reader accepts.")

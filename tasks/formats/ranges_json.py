@@ -2,7 +2,6 @@
 
 import json
 from os import PathLike
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ from calispan.tasks.core.ranges import Ranges
 from calispan.tasks.core.scales import scale_and_zero_point
 from calispan.tasks.core.tensors import Tensor, TensorKey
 from calispan.tasks.methods import DTYPES
+from calispan.tasks.storage.paths import as_path
 
 FORMAT, VERSION = "calispan-ranges", 1
 
@@ -47,7 +47,7 @@ def read_ranges(path: str | PathLike[str]) -> Ranges:
         path: That file.
     """
     with file_errors(path):
-        content = Path(path).read_bytes()
+        content = as_path(path).read_bytes()
     try:
         document = json.loads(content)
         if (document["format"], document["version"]) != (FORMAT, VERSION):

@@ -1,5 +1,6 @@
 """The results that workers save, so that a killed job can go on from them."""
 
+import io
 import re
 import uuid
 import zipfile
@@ -11,6 +12,7 @@ import numpy as np
 
 from calispan.tasks.core.errors import InterruptedJobError, file_errors
 from calispan.tasks.core.statistic import Arrays
+from calispan.tasks.storage.paths import files_under, is_remote, make_folder
 
 _NAME = re.compile(r"(\d+)-(\d+)\.npz")
 _TIED = "tied.npz"
@@ -28,10 +30,12 @@ class SavedParts:
         self._write(self._path(rows), part)
 
     def has(self, rows: range) -> bool:
-        return self._path(rows).exists()
+        with file_errors(self.label):
+            return self._path(rows).exists()
 
     def load(self, rows: range) -> Arrays:
-        part = read_arrays(self._path(rows))
+        with file_errors(self.label):
+            part = read_arrays(self._path(rows))
         if part is None:
             raise InterruptedJobError(
                 f"{self.label}: part of this job's saved work vanished while it ran. "
@@ -51,8 +55,8 @@ class SavedParts:
     def settle(self, count: int) -> list[range]:
         """The parts to go on from, in order. Damaged and overlapping ones are removed."""
         with file_errors(self.label, "write"):
-            self.folder.mkdir(parents=True, exist_ok=True)
-            names = [_NAME.fullmatch(path.name) for path in self.folder.iterdir()]
+            make_folder(self.folder)
+            names = list(map(_NAME.fullmatch, files_under(self.folder)))
         # Widest first, since a merge may have been killed before it removed its parts.
         found = sorted((range(int(m[1]), int(m[2])) for m in names if m), key=len, reverse=True)
         covered, kept = np.zeros(count, bool), set()
@@ -74,6 +78,10 @@ class SavedParts:
     def _write(self, path: Path, arrays: Arrays) -> None:
         partial = self.folder / f".{uuid.uuid4().hex}.npz"
         with file_errors(self.label, "write"):
+            if is_remote(path):
+                np.savez(content := io.BytesIO(), **arrays)  # type: ignore[arg-type]
+                path.write_bytes(content.getvalue())
+                return
             try:
                 np.savez(partial, **arrays)  # type: ignore[arg-type]
                 partial.replace(path)
@@ -84,7 +92,7 @@ class SavedParts:
 def read_arrays(path: Path) -> Arrays | None:
     """None if a machine died before the file reached the disk; the zip's checksums tell."""
     try:
-        with path.open("rb") as file:
+        with io.BytesIO(path.read_bytes()) if is_remote(path) else path.open("rb") as file:
             return dict(np.load(file))
     except (OSError, ValueError, EOFError, zipfile.BadZipFile):
         return None

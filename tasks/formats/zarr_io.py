@@ -1,16 +1,23 @@
-"""Recognise Zarr stores, and explain why one could not be read."""
+"""Recognise Zarr stores, read and write their attributes, and explain why one could not be read."""
 
+import json
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
+from gzip import BadGzipFile
+from pathlib import Path, PurePath
+from typing import Any
 
 from calispan.tasks.core.errors import CalispanError, file_errors
+from calispan.tasks.storage.durable import write_whole
+from calispan.tasks.storage.paths import is_remote, make_folder
 
 SUFFIX = ".zarr"
+_DAMAGE = (ValueError, LookupError, TypeError, RuntimeError, EOFError, BadGzipFile, zlib.error)
 
 
 def is_store_name(path: str | Path) -> bool:
-    return Path(path).suffix.lower() == SUFFIX
+    return PurePath(str(path)).suffix.lower() == SUFFIX
 
 
 def is_zarr(path: Path) -> bool:
@@ -20,11 +27,30 @@ def is_zarr(path: Path) -> bool:
 @contextmanager
 def zarr_errors(path: Path) -> Iterator[None]:
     with file_errors(path):
-        path.stat()
+        if not is_remote(path):
+            path.stat()
         try:
             yield
-        except (ValueError, KeyError, TypeError, RuntimeError, IndexError) as error:
+        except _DAMAGE as error:
             raise CalispanError(
                 f"{path}: not a Zarr store of the kind expected, or a damaged one ({error}). "
                 "Copy or create it again."
             ) from error
+
+
+def attributes(path: Path) -> dict[str, Any]:
+    """A group's, read without the cost of importing zarr. Empty if there is none."""
+    with file_errors(path):
+        try:
+            content = (path / "zarr.json").read_bytes()
+        except (FileNotFoundError, NotADirectoryError):
+            return {}
+    with zarr_errors(path):
+        return dict(dict(json.loads(content)).get("attributes", {}))
+
+
+def write_group(path: Path, found: dict[str, Any]) -> None:
+    """Make a group, or replace its attributes, in one step."""
+    make_folder(path)
+    document = {"attributes": dict(sorted(found.items())), "zarr_format": 3, "node_type": "group"}
+    write_whole(path / "zarr.json", json.dumps(document, indent=2).encode())

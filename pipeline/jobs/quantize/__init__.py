@@ -13,6 +13,7 @@ from calispan.pipeline.jobs.quantize.result import Quantization
 from calispan.pipeline.jobs.quantize.stages import make_model
 from calispan.pipeline.jobs.quantize.tuned_float import tuned_float_paths
 from calispan.pipeline.jobs.scoring import judge_for
+from calispan.pipeline.jobs.screening import without_bad_samples
 from calispan.pipeline.publishing.outputs import (
     PathArg,
     checked_outputs,
@@ -27,9 +28,11 @@ from calispan.tasks.core.goal import Goal
 from calispan.tasks.core.model import Model
 from calispan.tasks.core.recipe import SELECTION, Recipe
 from calispan.tasks.datasets import DataLike
+from calispan.tasks.datasets.dataset import unchanged
 from calispan.tasks.formats import recipe_json
 from calispan.tasks.formats.labels import LabelsLike
 from calispan.tasks.methods import ClippingOptions
+from calispan.tasks.storage.paths import as_path
 
 
 def quantize(
@@ -104,7 +107,7 @@ def quantize(
     model = load_model(model, signature=signature)
     backend = backend_for(model.format)
     stored = (
-        None if recipe is None else _read_recipe(Path(recipe), model, method, dtype, weight_bits)
+        None if recipe is None else _read_recipe(as_path(recipe), model, method, dtype, weight_bits)
     )
     dtype = stored.dtype if stored else dtype
     backend.check_quantizable(model, dtype)
@@ -126,30 +129,32 @@ def quantize(
     inputs = [path for feed in feeds for path in job_inputs(feed.dataset, model)]
     judge = judge_for(feeds[0].dataset, labels, metric, request.goal)
     require_suffix(output, (f".{model.format}",), f"the quantized model is a .{model.format} file")
-    paths = [Path(output)]
+    paths = [as_path(output)]
     if save_recipe is not None:
         require_suffix(save_recipe, (".json",), "a recipe is a JSON file")
-        paths.append(Path(save_recipe))
+        paths.append(as_path(save_recipe))
     if tuned_float is not None:
         require_suffix(tuned_float, (f".{model.format}",), "the tuned model keeps its format")
-        paths += tuned_float_paths(model, Path(tuned_float))
+        paths += tuned_float_paths(model, as_path(tuned_float))
     targets = checked_outputs(paths, overwrite, inputs)
 
     with ExitStack() as stack:
         where, kept = stack.enter_context(open_scheduler(scheduler, workers)), None
+        feeds = [x._replace(dataset=without_bad_samples(x.dataset, where, progress)) for x in feeds]
         if runs is not None and (not stored or stored.steps.keys() - {SELECTION}):
             kept = stack.enter_context(
                 open_kept(runs, "quantize", fingerprint_of(feeds, model), inputs)
             )
-        made = make_model(
-            request,
-            feeds,
-            judge,
-            (stored, str(recipe)) if stored else None,
-            where,
-            kept,
-            progress,
-        )
+        with unchanged(*(feed.dataset for feed in feeds)):
+            made = make_model(
+                request,
+                feeds,
+                judge,
+                (stored, str(recipe)) if stored else None,
+                where,
+                kept,
+                progress,
+            )
         contents = [
             made.content,
             *([] if save_recipe is None else [made.recipe]),

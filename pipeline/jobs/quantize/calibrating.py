@@ -10,7 +10,7 @@ from calispan.pipeline.execution.executor import execute
 from calispan.pipeline.execution.job import entry_fingerprint, token_of
 from calispan.pipeline.execution.kept import Kept
 from calispan.pipeline.execution.schedulers import Scheduler
-from calispan.pipeline.jobs.caveats import warn_about_model, warn_about_subgraphs, warn_about_values
+from calispan.pipeline.jobs.caveats import Doubts, warn_about_model
 from calispan.pipeline.jobs.plan import plan
 from calispan.pipeline.jobs.quantize.feeds import Feed
 from calispan.pipeline.jobs.quantize.request import prepared_names
@@ -68,11 +68,12 @@ class Calibrator:
         else:
             chosen = (divide(feed)[0] if hold_out else feed for feed in feeds)
             runs = concatenate([self._record(feed, statistics) for feed in chosen])
-        warn_about_values(runs)
+        doubts = Doubts([runs])
+        doubts.warn_about_values()
         model = replace(
             self.prepared.model, signature="", entry=feeds[0].into(self.prepared).model.entry
         )
-        warn_about_subgraphs(runs, model, "It stays in float.")
+        doubts.warn_about_subgraphs(model, "It stays in float.")
         return runs
 
     def _for_any_try(self, feed: Feed) -> tuple[Runs, Runs]:

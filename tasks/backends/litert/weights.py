@@ -13,6 +13,7 @@ from calispan.tasks.backends.litert.flatbuffer import DTYPES, Op, Type, ints, is
 from calispan.tasks.core.errors import CalispanError, file_errors
 from calispan.tasks.core.grid import along
 from calispan.tasks.core.model import Loaded
+from calispan.tasks.storage.paths import read_range
 
 _CIRCLE_UINT4, _SHUFFLED_16X1 = -1, 127
 # Each type's bits, and whether it is signed. The first value is in a byte's lowest bits.
@@ -36,7 +37,7 @@ def load_tree(loaded: Loaded) -> Any:
             stored = buffers[tensor.externalBuffer]
             path = model.path.parent / flatbuffer.text(tree.externalBufferGroups[stored.group].name)
             with file_errors(path):
-                data = np.fromfile(path, np.uint8, stored.length, offset=stored.offset)
+                data = np.frombuffer(read_range(path, stored.offset, stored.length), np.uint8)
             if stored.packing or len(data) < stored.length:
                 problem = "packed for one kernel" if stored.packing else "cut off"
                 raise CalispanError(f"{path}: its weights are {problem}. Export the model again.")

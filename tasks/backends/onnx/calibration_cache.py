@@ -1,8 +1,5 @@
 """The file that ONNX Runtime's `quantize_static(calibration_cache_path=...)` loads."""
 
-import tempfile
-from pathlib import Path
-
 import numpy as np
 from numpy.typing import NDArray
 from onnxruntime.quantization import calibrate, registry
@@ -10,6 +7,7 @@ from onnxruntime.quantization import calibrate, registry
 from calispan.tasks.core.errors import warn
 from calispan.tasks.core.graph import Graph
 from calispan.tasks.core.ranges import Ranges, by_name, check_usable, unusable
+from calispan.tasks.storage.scratch import Scratch
 
 
 def encode(ranges: Ranges) -> bytes:
@@ -22,9 +20,9 @@ def encode(ranges: Ranges) -> bytes:
             data[tensor.name] = tuple(np.array([end], tensor.dtype) for end in ends)
     # Labelled MinMax whatever chose the ranges, since that is what quantize_static asks for.
     tensors = calibrate.TensorsData(calibrate.CalibrationMethod.MinMax, data)
-    with tempfile.TemporaryDirectory() as folder:
-        calibrate.save_tensors_data(tensors, Path(folder, "cache"))
-        return Path(folder, "cache").read_bytes()
+    with Scratch() as scratch:
+        calibrate.save_tensors_data(tensors, (scratch.folder / "cache"))
+        return (scratch.folder / "cache").read_bytes()
 
 
 def check_enough(ranges: Ranges, graph: Graph | None) -> None:

@@ -31,7 +31,7 @@ def start_session(
     if not optimise:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     key = "session.model_external_initializers_file_folder_path"
-    options.add_session_config_entry(key, str(folder if files else follow_links(proto, folder)))
+    options.add_session_config_entry(key, str(Path() if files else follow_links(proto, folder)))
     if not fuse_qdq:  # An integer kernel would round the activations too.
         options.add_session_config_entry("session.disable_quant_qdq", "1")
     if files:

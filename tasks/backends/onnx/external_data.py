@@ -6,10 +6,10 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from calispan.tasks.backends.onnx.layout import graph_attributes
+from calispan.tasks.backends.onnx.skeleton import OWN_FILE
 from calispan.tasks.core.errors import file_errors
+from calispan.tasks.storage.paths import is_remote, read_range
 
 
 def locations(proto: Any) -> list[Any]:
@@ -23,6 +23,9 @@ def follow_links(proto: Any, folder: Path) -> Path:
 
     ONNX Runtime and onnx refuse links, which is all that a Hugging Face cache shows.
     """
+    if is_remote(folder):  # They cannot read from a bucket at all.
+        take_in(proto, folder)
+        return Path()
     entries = [x for x in locations(proto) if (folder / x.value).exists()]
     targets = [(folder / entry.value).resolve() for entry in entries]
     common = Path(os.path.commonpath([target.parent for target in targets] or [folder]))
@@ -34,11 +37,12 @@ def follow_links(proto: Any, folder: Path) -> Path:
 def take_in(proto: Any, folder: Path) -> None:
     """Move the weights into the model itself."""
     for tensor in _stored_tensors(proto):
-        if place := {entry.key: entry.value for entry in tensor.external_data}:
+        place = {entry.key: entry.value for entry in tensor.external_data}
+        if place and place["location"] != OWN_FILE:
             path, start = folder / place["location"], int(place.get("offset", 0))
             with file_errors(path):
-                data = np.fromfile(path, np.uint8, int(place.get("length", -1)), offset=start)
-            tensor.raw_data = data.tobytes()
+                length = int(place["length"]) if "length" in place else None
+                tensor.raw_data = read_range(path, start, length)
             tensor.ClearField("external_data")
             tensor.ClearField("data_location")
 

@@ -96,7 +96,7 @@ class OnnxSession:
             self._load(loaded, probes, ())
 
     def _load(self, loaded: Loaded, probes: Probes, example: Sequence[Any]) -> None:
-        """Lengths are left open, as they can change from turn to turn. But a Scan must know them."""
+        """Lengths can change from turn to turn, so they are left open, except for a Scan."""
         found = (getattr(value, "shape", None) for value in example)
         shapes = tuple(x if self._scans or not x else (None,) * len(x) for x in found)
         if shapes != self._shapes:

@@ -3,6 +3,7 @@ import resource
 import shutil
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -11,13 +12,18 @@ import xarray
 
 import calispan
 from calispan.pipeline.jobs import plan as planning
-from calispan.tasks.formats.results import format_of
 from tests import models
 from tests.helpers import ROOT, die, random_samples, refused, snapshot, warned, write_dataset
 
 OUTPUTS = ["runs.bin", "runs.zarr", "runs.h5"]
 RECORD = "calispan.pipeline.jobs.plan.record_chunk"
+PUBLISH = "calispan.pipeline.publishing.publish"
 CHECKPOINT = "calispan.pipeline.execution.checkpoint"
+
+
+def read(path):
+    with warnings.catch_warnings(action="ignore"):  # Its job may be unfinished.
+        return calispan.read_runs(path)
 
 
 def command(folder, *flags):
@@ -45,10 +51,8 @@ def recorded(monkeypatch, cnn, calib):
     [
         (RECORD, 1, 10),
         (RECORD, 7, 4),
-        (f"{CHECKPOINT}.stage", 2, 0),
-        ("calispan.pipeline.publishing.publish._rename", 2, 0),
-        ("calispan.pipeline.publishing.publish._rename", 3, 0),
-        ("calispan.pipeline.publishing.publish._rename", 4, 0),
+        (f"{PUBLISH}.stage", 2, 0),
+        (f"{PUBLISH}._rename", 2, 0),
         (f"{CHECKPOINT}:Checkpoint.finish", 1, 0),
     ],
 )
@@ -102,7 +106,7 @@ def test_an_unfinished_store_is_never_taken_for_a_result(recorded, cli, tmp_path
 
 def test_a_damaged_chunk_is_redone(recorded, cli):
     cli(*command("whole"))
-    die(f"{CHECKPOINT}.stage", 1, command("killed"))
+    die(f"{PUBLISH}.stage", 1, command("killed"))
     next(Path("killed").rglob("4-8.npz")).write_bytes(b"PK\x03\x04")
     recorded.clear()
     cli(*command("killed"))
@@ -206,5 +210,5 @@ def test_a_full_disk_loses_nothing(name, cnn, calib, cli):
     assert done.returncode == 1
     assert f"{name}: cannot write it" in done.stderr
     assert "Traceback" not in done.stderr
-    np.testing.assert_array_equal(format_of(Path(name)).read(Path(name)).minima, before)
+    np.testing.assert_array_equal(read(name).minima, before)
     cli(*arguments, "--overwrite")

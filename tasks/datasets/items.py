@@ -1,0 +1,69 @@
+"""One item of a Python dataset, which may be an array, a tensor, a tuple or a dictionary."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from calispan.tasks.core.errors import CalispanError
+from calispan.tasks.core.model import Model
+from calispan.tasks.core.tensors import InputSpec
+from calispan.tasks.datasets.conform import choose_inputs
+
+
+def arrays_in(item: Any) -> dict[str, NDArray[Any]]:
+    """Its numbers, by name or by place. Text, and whatever else is no array, is left out."""
+    if _is_group(item) and len(item) and _holds_inputs(item[0]):  # As in (inputs, label).
+        return arrays_in(item[0])
+    parts = (
+        item.items()
+        if isinstance(item, Mapping)
+        else enumerate(item if _is_group(item) else [item])
+    )
+    found = ((str(name), _as_array(value)) for name, value in parts)
+    return {name: values for name, values in found if values.dtype.kind in "biuf"}
+
+
+def input_names(arrays: Mapping[str, Any], model: Model | None, label: str) -> tuple[str, ...]:
+    """Which of an item's arrays are inputs. A tuple's first ones are."""
+    if not arrays:
+        raise CalispanError(
+            f"{label}: its first sample holds no numbers. Give arrays, tensors, or tuples or "
+            "dictionaries of them. transform= can make them."
+        )
+    return (
+        tuple(choose_inputs(arrays, model, label))[: len(model.inputs)] if model else tuple(arrays)
+    )
+
+
+def is_batch(shapes: Sequence[tuple[int, ...]], specs: Sequence[InputSpec]) -> bool:
+    """Whether these hold several samples, or could, for a model that takes one at a time."""
+    if not specs or len(shapes) != len(specs) or len({shape[:1] for shape in shapes}) > 1:
+        return False
+    pairs = list(zip(shapes, specs, strict=True))
+    fits = all(spec.accepts(x) or spec.accepts((1, *x)) for x, spec in pairs)
+    rows_fit = all(x and (spec.accepts(x[1:]) or spec.accepts((1, *x[1:]))) for x, spec in pairs)
+    return bool(rows_fit and not fits and shapes[0][0] != 1)
+
+
+def _holds_inputs(value: Any) -> bool:
+    return isinstance(value, Mapping) or _is_group(value)
+
+
+def _is_group(value: Any) -> bool:
+    """A DataLoader gives a list of tensors where its dataset has a tuple."""
+    if isinstance(value, list):
+        return any(isinstance(x, Mapping) or getattr(x, "ndim", 0) for x in value)
+    return isinstance(value, tuple)
+
+
+def _as_array(value: Any) -> NDArray[Any]:
+    if hasattr(value, "detach"):  # PyTorch
+        value = value.detach().cpu()
+        value = (value.float() if "bfloat" in str(value.dtype) else value).numpy()
+    try:
+        array = np.asarray(value)
+    except ValueError:  # Lists of unequal length.
+        return np.zeros(0, object)
+    return np.asarray(array, array.dtype.newbyteorder("="), order="C")

@@ -1,0 +1,1 @@
+"""Files on a disk and objects in a bucket, behind the same paths."""

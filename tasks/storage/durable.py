@@ -1,0 +1,55 @@
+"""Write so that a kill or a power cut leaves the old file or the new one, and never a mix."""
+
+import errno
+import os
+from pathlib import Path
+
+from calispan.tasks.storage.paths import copy_file, files_under, is_remote, make_folder
+
+# Some network and user-space file systems cannot flush a folder, or anything.
+_UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP)
+
+
+def flush(path: Path) -> None:
+    """Make sure that a file, or a folder's list of names, has reached the disk."""
+    if is_remote(path) or (path.is_dir() and os.name != "posix"):
+        return
+    descriptor = os.open(path, os.O_RDONLY if os.name == "posix" else os.O_RDWR)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in _UNSUPPORTED:
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def flush_all(path: Path) -> None:
+    if not is_remote(path):
+        for file in path.rglob("*") if path.is_dir() else [path]:
+            flush(file)
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    """For a file that has one writer at a time."""
+    if is_remote(path):
+        path.write_bytes(content)
+        return
+    draft = path.with_name(f"{path.name}.draft")
+    try:
+        draft.write_bytes(content)
+        flush(draft)
+        draft.replace(path)
+    except BaseException:
+        draft.unlink(missing_ok=True)
+        raise
+
+
+def move_files(source: Path, target: Path, names: list[str] | None = None) -> None:
+    """Each file takes its place in one step. In a bucket they are copied, and so also stay."""
+    for name in sorted(files_under(source)) if names is None else names:
+        if is_remote(target):
+            copy_file(source / name, target / name)
+        else:
+            make_folder((target / name).parent)
+            (source / name).replace(target / name)
