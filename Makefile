@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# Tests and benchmarks start hundreds of processes, which would each compile calispan again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-lowest lint bench bench-quality
 

@@ -1,5 +1,6 @@
 """How time and memory grow, and what bounds a large cluster: python -m benchmarks.scale"""
 
+import shutil
 import tempfile
 import time
 from functools import partial
@@ -8,6 +9,7 @@ from pathlib import Path
 import h5py
 import numpy as np
 from dask.distributed import Client
+from playwright.sync_api import sync_playwright
 
 import calispan
 from benchmarks import harness, workloads
@@ -69,10 +71,36 @@ def single_jobs(scratch):
     timings = harness.interleave({scratch / title: job for title, job in jobs.items()}, ROUNDS)
     for folder, found in timings.items():
         sizes = (
-            f", a file of {path.stat().st_size / 1e6:.1f} MB" for path in folder.glob("*.html")
+            f", {x.stat().st_size / 1e6:.1f} MB, responding in {_slowest_response(x):.0f} ms"
+            for x in folder.glob("*.html")
         )
         memory = f", {found.peak_mb:.0f} MB" if found.peak_mb else ""  # Too brief to sample.
         print(f"{folder.name}: {found.median:.2f} s{memory}{''.join(sizes)}")
+
+
+def _slowest_response(report):
+    """Milliseconds from a search or a sort until the browser has drawn the result."""
+    script = """async () => {
+        const search = document.getElementById("search");
+        const type = (text) => { search.value = text; search.dispatchEvent(new Event("input")); };
+        const headings = [...document.querySelectorAll("#tensor-table th")];
+        const steps = [...["layer/1", "", "relu 9", ""].map((x) => () => type(x)),
+            ...headings.map((heading) => () => heading.click())];
+        search.scrollIntoView();
+        let slowest = 0;
+        for (const step of steps) {
+            const start = performance.now();
+            step();
+            await new Promise((done) => requestAnimationFrame(() => setTimeout(done)));
+            slowest = Math.max(slowest, performance.now() - start);
+        }
+        return slowest;
+    }"""
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
+        page.goto(report.as_uri())
+        page.wait_for_selector("body[data-drawn]")
+        return page.evaluate(script)
 
 
 def cost_per_task(scratch):

@@ -74,6 +74,12 @@ def print_table(rows: Sequence[Mapping[str, Any]], digits: int = 6) -> None:
     click.echo(text_table(rows, digits))
 
 
+def print_top(rows: Sequence[Mapping[str, Any]], top: int, digits: int = 6) -> None:
+    print_table(rows[:top], digits)
+    if rows[top:]:
+        click.echo(f"and {len(rows) - top:,} more, which --top or --json shows")
+
+
 def print_json(document: object) -> None:
     """JSON has no infinity, so one is written as the text "inf" or "-inf"."""
     spelled = {"Infinity": "inf", "-Infinity": "-inf"}

@@ -8,7 +8,7 @@ import click
 
 import calispan
 from calispan.pipeline.cli import options
-from calispan.pipeline.cli.console import print_json, print_line, print_table
+from calispan.pipeline.cli.console import print_json, print_line, print_top
 
 _reads_runs = options.combine(
     click.argument("runs"),
@@ -23,20 +23,23 @@ _reads_runs = options.combine(
 @options.json_option
 def diagnose(top: int, as_json: bool, **others: Any) -> None:
     """Find risky tensors and outlier samples, and say if there is enough data."""
+    from calispan.pipeline.report.diagnosis import shown_rows
+
     found = calispan.diagnose(**others)
     if as_json:
         print_json(found.to_dict())
         return
     click.echo(str(found))
-    tables = {
-        "Outlier samples (bits gained is the mean over tensors, down to that row)": found.outliers,
-        "Tensors, by the bits that rare extremes cost them": found.tensors,
-        "Drift": [row for row in found.drift or () if row["drifted"]],
+    titles = {
+        "outliers": "Outlier samples (bits gained is the mean over tensors, down to that row)",
+        "tensors": "Tensors, by the bits that rare extremes cost them",
+        "channels": "Tensors with a few wide channels",
+        "drift": "Drift",
     }
-    for title, rows in tables.items():
+    for name, rows in shown_rows(found).items():
         if rows:
-            click.echo(f"\n{title}:")
-            print_table(rows[:top], digits=3)
+            click.echo(f"\n{titles[name]}:")
+            print_top(rows, top, digits=3)
 
 
 @click.command()

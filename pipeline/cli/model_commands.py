@@ -10,10 +10,14 @@ import click
 
 import calispan
 from calispan.pipeline.cli import options
-from calispan.pipeline.cli.console import print_json, print_line, print_table
+from calispan.pipeline.cli.console import print_json, print_line, print_table, print_top
 from calispan.tasks.core.errors import CalispanError, listing, plural
 from calispan.tasks.core.recipe import DTYPES
 from calispan.tasks.methods import METHODS
+
+_report_option = click.option(
+    "--report", metavar="FILE.html", help="Also explain it in a web page."
+)
 
 
 def _goal_options(effect: str) -> options.Decorator:
@@ -81,6 +85,7 @@ def _goal_options(effect: str) -> options.Decorator:
 @click.option(
     "--tuned-float", metavar="FILE", help="Also write the tuned float model, and its ranges."
 )
+@_report_option
 @options.runs_option("Keep the recordings there, to resume from and to try again with.")
 @options.parallel_options
 @options.overwrite_option
@@ -170,6 +175,9 @@ def _print_exceptions(rows: Sequence[Mapping[str, Any]]) -> None:
 @click.option("--quantized", required=True, metavar="FILE", help="The model to score.")
 @_goal_options("Exit with status 1 if it is missed.")
 @options.top_option
+@_report_option
+@click.option("--recipe", metavar="FILE.json", help="The model's recipe, for the report.")
+@options.overwrite_option
 @options.runs_option("Keep the measurements there, to resume from.")
 @options.parallel_options
 @options.json_option
@@ -197,7 +205,7 @@ def compare(
         )
         if result.tensors:
             print_line("These add the most noise to what their operator was given:")
-            print_table(result.tensors[:top])
+            print_top(result.tensors, top)
     if result.shortfalls:
         raise CalispanError(f"{quantized}: falls short: {listing(result.shortfalls)}.")
 

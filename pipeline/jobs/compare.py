@@ -1,30 +1,50 @@
 """Measure a quantized model against its float model."""
 
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from calispan.pipeline.execution.executor import execute
 from calispan.pipeline.execution.job import entry_fingerprint, token_of
 from calispan.pipeline.execution.kept import open_kept
 from calispan.pipeline.execution.schedulers import open_scheduler
+from calispan.pipeline.jobs.raised_layers import exception_rows, float_layer_rows
 from calispan.pipeline.jobs.scoring import judge_for, ranking_job, scoring_job
 from calispan.pipeline.jobs.screening import without_bad_samples
-from calispan.pipeline.publishing.outputs import PathArg, job_inputs
-from calispan.tasks.backends import ModelLike, load_model, read_graph, with_content
+from calispan.pipeline.jobs.timing import measure_speed
+from calispan.pipeline.publishing.outputs import PathArg, checked_output, job_inputs
+from calispan.pipeline.publishing.publish import publish_bytes
+from calispan.pipeline.report.account import Account, activations
+from calispan.pipeline.report.model_charts import ModelPlots
+from calispan.pipeline.report.model_page import model_page
+from calispan.pipeline.report.page import check_page_name
+from calispan.tasks.backends import (
+    ModelLike,
+    backend_for,
+    load_model,
+    prepare,
+    read_graph,
+    stored_size,
+    with_content,
+)
 from calispan.tasks.chunk.score import Metric
 from calispan.tasks.core.errors import CalispanError, plural
 from calispan.tasks.core.goal import Goal
+from calispan.tasks.core.model import Model
 from calispan.tasks.core.parts import output_parts
+from calispan.tasks.core.recipe import Recipe
 from calispan.tasks.core.scores import Scores, rank_tensors
 from calispan.tasks.core.text_table import Row
 from calispan.tasks.datasets import DataLike, open_dataset
-from calispan.tasks.datasets.dataset import unchanged
+from calispan.tasks.datasets.dataset import Dataset, unchanged
+from calispan.tasks.formats import recipe_json
 from calispan.tasks.formats.labels import Accuracy, LabelsLike
+from calispan.tasks.storage.paths import as_path
 
 
 @dataclass(frozen=True, repr=False)
-class Comparison:
+class Comparison(ModelPlots):
     """A quantized model's scores, and its tensors by how much noise each adds."""
 
     samples: int
@@ -34,6 +54,7 @@ class Comparison:
     """The quantized file's, in bytes."""
     shortfalls: list[str]
     """How it misses `min_sqnr` or `max_drop`, in words."""
+    _account: Account = field(compare=False)
 
     def to_dict(self) -> dict[str, Any]:
         """Everything as plain data, as `compare --json` prints it."""
@@ -54,6 +75,9 @@ def compare(
     max_drop: float | None = None,
     labels: LabelsLike | None = None,
     metric: Metric | None = None,
+    recipe: PathArg | None = None,
+    report: PathArg | None = None,
+    overwrite: bool = False,
     runs: PathArg | None = None,
     workers: int | None = None,
     scheduler: Any = None,
@@ -72,6 +96,9 @@ def compare(
             each line, or an array. Both models' top-1 accuracy on the first output is reported.
         metric: Instead, a function of a sample's original index and its list of outputs, where
             higher is better. Its mean is reported for both models.
+        recipe: The file from `save_recipe`, which tells the report the steps and the reasons.
+        report: An .html file that explains the result, with plots.
+        overwrite: Replace an existing report.
         runs: A .zarr store of this comparison's own, from which an interrupted job resumes.
         workers: How many threads or processes to use. By default, the cores available.
         scheduler: "sync", "threads", "processes", a cluster's address or a Client.
@@ -84,6 +111,11 @@ def compare(
     judge = judge_for(dataset, labels, metric, goal)._replace(
         parts=output_parts(graph, model.entry)
     )
+    followed = None if recipe is None else recipe_json.read_for(as_path(recipe), model)
+    target = None
+    if report is not None:
+        check_page_name(report)
+        target = checked_output(report, overwrite, [*job_inputs(dataset, model), quantized.path])
     with ExitStack() as stack:
         where, kept = stack.enter_context(open_scheduler(scheduler, workers)), None
         dataset = without_bad_samples(dataset, where, progress)
@@ -111,5 +143,36 @@ def compare(
         if kept:
             kept.finish()
     tensors = rank_tensors(errors["errors"], model, graph)
-    size = sum(path.stat().st_size for path in (quantized.path, *quantized.weight_files))
-    return Comparison(len(dataset), scores, tensors, size, goal.shortfalls(scores))
+    account = Account(
+        model,
+        quantized.path.name,
+        dataset,
+        "sample",
+        dataset.samples,
+        scores,
+        stored_size(quantized),
+        stored_size(model),
+        measure_speed=partial(_speed, model, quantized, dataset),
+        measure_tensors=partial(list, activations(tensors, graph)),
+        steps=[{"step": x, "gain_db": y, "kept": True} for x, y in followed.steps.items()]
+        if followed
+        else None,
+        exceptions=_raised(model, quantized, followed) if target else (),
+        shortfalls=goal.shortfalls(scores),
+    )
+    if target:
+        publish_bytes({target: model_page(account)})
+    return Comparison(len(dataset), scores, tensors, account.size, goal.shortfalls(scores), account)
+
+
+def _speed(model: Model, quantized: Model, dataset: Dataset) -> float:
+    return measure_speed(with_content(model), with_content(quantized), dataset)
+
+
+def _raised(model: Model, quantized: Model, recipe: Recipe | None) -> list[Row]:
+    if not recipe:
+        return float_layer_rows(read_graph(with_content(quantized)))
+    graph = read_graph(prepare(model, recipe.dtype))
+    known = {name: x for name, x in recipe.operators.items() if name in graph.makers}
+    passed_over = backend_for(model.format).WHY_PASSED_OVER
+    return exception_rows(graph, replace(recipe, operators=known), passed_over)

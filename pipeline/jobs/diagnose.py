@@ -4,14 +4,23 @@ import numpy as np
 
 from calispan.pipeline.publishing.results import RunsLike, load_runs
 from calispan.pipeline.report.diagnosis import Diagnosis
-from calispan.tasks.backends import ModelLike, load_model
-from calispan.tasks.core.runs import Runs
-from calispan.tasks.diagnostics import findings as words
+from calispan.tasks.backends import ModelLike, load_model, read_graph, with_content
+from calispan.tasks.diagnostics.channels import find_wide_channels
+from calispan.tasks.diagnostics.commands import Commands
 from calispan.tasks.diagnostics.convergence import measure_convergence
 from calispan.tasks.diagnostics.drift import measure_drift
 from calispan.tasks.diagnostics.outliers import find_outliers
 from calispan.tasks.diagnostics.risk import assess_risk
+from calispan.tasks.diagnostics.sample_findings import (
+    about_convergence,
+    about_drift,
+    about_outliers,
+    group_row,
+)
+from calispan.tasks.diagnostics.signals import find_signals
+from calispan.tasks.diagnostics.tensor_findings import about_channels, about_flags, about_risk
 from calispan.tasks.formats.matching import align
+from calispan.tasks.storage.paths import as_path, is_path
 
 _LEVELS = ("problem", "note", "fine")
 
@@ -27,22 +36,34 @@ def diagnose(
         against: Another recording of the same model, to check for drift.
     """
     model = None if model is None else load_model(model)
-    loaded, drift = load_runs(runs, model), None
-    found = []
+    loaded, other = load_runs(runs, model), None
+    names = [_name(runs, "the first recording"), _name(against, "the other recording")]
     if against is not None:
-        labels = [
-            default if isinstance(given, Runs) else str(given)
-            for given, default in ((runs, "these runs"), (against, "the other recording"))
-        ]
-        loaded, other = align([loaded, load_runs(against, model)], labels)
-        drift = measure_drift(loaded, other)
-        found.append(words.about_drift(drift, labels[1], min(len(loaded), len(other))))
-    risk, outliers = assess_risk(loaded), find_outliers(loaded)
-    convergence = measure_convergence(loaded, np.delete(np.arange(len(loaded)), outliers.places))
-    found += [
-        words.about_outliers(outliers, loaded),
-        *words.about_tensors(risk),
-        words.about_convergence(convergence, len(outliers.rows)),
-    ]
+        loaded, other = align([loaded, load_runs(against, model)], names)
+    signals = find_signals(loaded, read_graph(with_content(model)) if model else None)
+    outliers = find_outliers(loaded, signals)
+    risk = assess_risk(loaded, signals, outliers.mask)
+    convergence = measure_convergence(loaded, np.flatnonzero(~outliers.mask))
+    groups = [group_row(group, loaded) for group in outliers.groups]
+    channels = find_wide_channels(loaded, risk)
+    drift = None if other is None else measure_drift(loaded, other)
+
+    commands = Commands(loaded, _path(runs), _path(model.path if model else None), _path(against))
+    first = about_outliers(outliers, groups, loaded, commands)
+    found = [first, *about_risk(risk, outliers, first.level == "problem", commands)]
+    found += about_flags(risk, loaded, commands)
+    if "per_channel" in loaded.statistics:
+        found.append(about_channels(channels, commands))
+    found.append(about_convergence(convergence, len(outliers.rows)))
+    if other and drift:
+        found.insert(0, about_drift(drift, names, min(len(loaded), len(other)), commands))
     found.sort(key=lambda finding: _LEVELS.index(finding.level))
-    return Diagnosis(loaded, found, convergence, drift, risk, outliers)
+    return Diagnosis(loaded, found, convergence, drift, groups, channels, risk, outliers)
+
+
+def _name(given: RunsLike | None, default: str) -> str:
+    return str(given) if is_path(given) else default
+
+
+def _path(given: object) -> str:
+    return str(as_path(given).absolute()) if is_path(given) else ""

@@ -1,11 +1,12 @@
 """Write a diagnosis as a web page."""
 
 from calispan.pipeline.jobs.diagnose import diagnose
-from calispan.pipeline.publishing.outputs import PathArg, checked_output, job_inputs, require_suffix
-from calispan.pipeline.publishing.publish import publish_one
+from calispan.pipeline.publishing.outputs import PathArg, checked_output, job_inputs
+from calispan.pipeline.publishing.publish import publish_bytes
 from calispan.pipeline.publishing.results import RunsLike
 from calispan.pipeline.report.diagnosis import Diagnosis
-from calispan.pipeline.report.page import render
+from calispan.pipeline.report.diagnosis_page import diagnosis_page
+from calispan.pipeline.report.page import check_page_name
 from calispan.tasks.backends import ModelLike, load_model
 from calispan.tasks.core.runs import Runs
 from calispan.tasks.storage.paths import as_path
@@ -28,12 +29,11 @@ def report(
         against: Another recording of the same model, to check for drift.
         overwrite: Replace an existing output.
     """
-    require_suffix(output, (".html", ".htm"), "a report is a web page")
+    check_page_name(output)
     model = None if model is None else load_model(model)
     files = [as_path(given) for given in (runs, against) if not isinstance(given, Runs | None)]
     target = checked_output(output, overwrite, [*files, *job_inputs(None, model)])
     found = diagnose(runs, model, against=against)
     subject = model.path.name if model else "" if isinstance(runs, Runs) else files[0].name
-    page = render(found, subject)
-    publish_one(target, lambda path: path.write_text(page, encoding="utf-8"))
+    publish_bytes({target: diagnosis_page(found, subject)})
     return found

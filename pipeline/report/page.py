@@ -1,45 +1,56 @@
-"""A diagnosis as one HTML file that needs no network."""
+"""Fill a template in `web/`, as one HTML file that needs no network."""
 
 import base64
-from collections.abc import Iterable
+import gzip
+import json
+from collections.abc import Mapping, Sequence
+from functools import cache
 from importlib.metadata import version
 from typing import Any
 
-from calispan.pipeline.report.diagnosis import Diagnosis
+from calispan.pipeline.publishing.outputs import PathArg, require_suffix
+from calispan.pipeline.report.chart import Chart
 from calispan.tasks.core.errors import plural, printable
-from calispan.tasks.core.text_table import cell_text, filled_columns
-
-# These keep the file small enough to mail. The tensor table is always whole.
-_MOST_HISTOGRAMS, _MOST_OUTLIERS, _MOST_DRIFTED = 3, 100, 25
+from calispan.tasks.core.text_table import Rows, cell_text, filled_columns
 
 
-def render(found: Diagnosis, subject: str) -> str:
+def check_page_name(path: PathArg) -> None:
+    require_suffix(path, (".html", ".htm"), "a report is a web page")
+
+
+def render(template: str, charts: Mapping[str, Sequence[Chart]], **values: Any) -> bytes:
+    """The page draws each list of charts into the element whose `data-charts` names it."""
     import jinja2
 
     environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("calispan.pipeline.report", "."),
+        loader=jinja2.PackageLoader("calispan.pipeline.report", "web"),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
     )
     environment.filters |= {"printable": printable, "plural": plural, "cell": cell_text}
-    environment.filters |= {"columns": filled_columns, "image": _image}
-    return environment.get_template("page.html").render(
-        found=found,
-        subject=subject,
-        datasets=_distinct(found.runs.arrays["dataset"]),
-        worst=[row["key"] for row in found.tensors[:_MOST_HISTOGRAMS]],
-        outliers=found.outliers[:_MOST_OUTLIERS],
-        drifted=[row for row in found.drift or () if row["drifted"]][:_MOST_DRIFTED],
-        version=version("calispan"),
-    )
+    environment.filters["columns"] = _columns
+    plain = {name: [chart.to_dict() for chart in own] for name, own in charts.items()}
+    data = _packed(json.dumps(plain, separators=(",", ":")))
+    shared = {"chart_data": data, "plotly": _plotly(), "version": version("calispan")}
+    return environment.get_template(template).render(**shared, **values).encode()
 
 
-def _distinct(names: Iterable[str]) -> list[str]:
-    return [name for name in dict.fromkeys(names) if name]
+def _columns(rows: Rows) -> dict[str, bool]:
+    """Names can be long. Where a key tells the rows apart, they go last, for a narrow screen."""
+    columns = filled_columns(rows)
+    late = ("worst_tensor", "name" if "key" in columns else "")
+    return dict(sorted(columns.items(), key=lambda column: column[0] in late))
 
 
-def _image(plot: Any) -> str:
-    """In an <img>, an SVG can run nothing and its ids cannot clash with another's."""
-    return f"data:image/svg+xml;base64,{base64.b64encode(plot.svg()).decode()}"
+@cache
+def _plotly() -> str:
+    from plotly.offline import get_plotlyjs
+
+    return _packed(get_plotlyjs())
+
+
+def _packed(text: str) -> str:
+    """A third of the size, and with no character that could end its element."""
+    return base64.b64encode(gzip.compress(text.encode(), 6, mtime=0)).decode()

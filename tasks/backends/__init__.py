@@ -60,6 +60,11 @@ def with_content(model: Model) -> Loaded:
     return Loaded(model, content)
 
 
+def stored_size(model: Model) -> int:
+    """In bytes, with its weight files."""
+    return sum(path.stat().st_size for path in (model.path, *model.weight_files))
+
+
 def derived(model: Model, content: bytes, label: str = "") -> Loaded:
     """A changed copy of `model`, which exists only in memory."""
     described = backend_for(model.format).describe(model.path, content)
@@ -101,9 +106,16 @@ def open_session(loaded: Loaded, probes: Probes) -> Session:
 @contextmanager
 def _damage_named(label: str, more: tuple[type[Exception], ...] = (ValueError,)) -> Iterator[None]:
     """A changed byte can leave a file that parses, but whose operators make no sense."""
+    kinds: tuple[type[Exception], ...] = (
+        LookupError,
+        TypeError,
+        AttributeError,
+        ArithmeticError,
+        *more,
+    )
     try:
         yield
-    except (LookupError, TypeError, AttributeError, ArithmeticError, *more) as error:
+    except kinds as error:
         raise CalispanError(
             f"{label}: a damaged model, or one in a form that calispan does not know "
             f"({type(error).__name__}: {one_line(error)}). Copy or export it again."

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -64,6 +64,10 @@ class Scores:
     outputs: tuple[Row, ...]
     parts: tuple[PartScore, ...] = ()
     metric: Measure | None = None
+    by_sample: NDArray[np.float64] = field(
+        default_factory=lambda: np.zeros((0, 2)), compare=False, repr=False
+    )
+    """Each sample's SQNR in dB and its top-1 agreement, or NaN. For the first entry point."""
 
     @property
     def ruined(self) -> list[PartScore]:
@@ -152,7 +156,14 @@ def score(
                 "worst_part_db": worst.sqnr_db if worst else None,
             }
         )
-    return _over_outputs(outputs, ratios, parts, metric)
+    return replace(_over_outputs(outputs, ratios, parts, metric), by_sample=_by_sample(errors))
+
+
+def _by_sample(errors: NDArray[np.float64]) -> NDArray[np.float64]:
+    signal, noise, _, agreement = errors[..., :4].transpose(2, 0, 1)
+    with np.errstate(all="ignore"):
+        ratios = np.where(signal > 0, noise / signal, 0).sum(axis=1) / (signal > 0).sum(axis=1)
+        return np.column_stack([-10 * np.log10(ratios), np.fmin.reduce(agreement, axis=1)])
 
 
 def joined(scores: Sequence[Scores]) -> Scores:
@@ -161,9 +172,9 @@ def joined(scores: Sequence[Scores]) -> Scores:
         return scores[0]
     outputs = [row for each in scores for row in each.outputs]
     ratios = 10 ** (np.array([row["sqnr_db"] for row in outputs], float) / -10)
-    return _over_outputs(
-        outputs, ratios, [x for each in scores for x in each.parts], scores[0].metric
-    )
+    parts = [part for each in scores for part in each.parts]
+    whole = _over_outputs(outputs, ratios, parts, scores[0].metric)
+    return replace(whole, by_sample=scores[0].by_sample)
 
 
 def _over_outputs(

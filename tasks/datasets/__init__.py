@@ -1,7 +1,7 @@
 """Sample sources, one module each, behind one Dataset value."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import replace
+from dataclasses import asdict, replace
 from os import PathLike
 from typing import Any
 
@@ -91,12 +91,35 @@ def open_dataset(
             f"{source.label}: is not made of images, so --resize, --mean, --std, --channels and "
             "--layout would do nothing. Leave them out."
         )
-    if isinstance(source, FileSource):  # Files wait for the choice: the first may be excluded.
-        chosen = _chosen(Dataset(source, range(source.count), skip_bad=skip_bad), limit, exclude)
-        return chosen.for_model(loaded)
     source = source.for_model(loaded) if isinstance(source, ArraySource) else source
-    whole = Dataset(source, range(source.count), skip_bad=skip_bad).for_model(loaded)
-    return _chosen(whole, limit, exclude)
+    arguments = _arguments(data, group, preprocessing, tokenizer, max_length)
+    whole = Dataset(source, range(source.count), skip_bad=skip_bad, arguments=arguments)
+    if isinstance(source, FileSource):  # Files wait for the choice: the first may be excluded.
+        return _chosen(whole, limit, exclude).for_model(loaded)
+    return _chosen(whole.for_model(loaded), limit, exclude)
+
+
+def _arguments(
+    data: object, group: str, steps: Preprocessing | None, tokenizer: object, max_length: int | None
+) -> tuple[str, ...]:
+    if not is_path(data):
+        return ()
+    flags: dict[str, Any] = {
+        "group": None if group == DEFAULT_GROUP else group,
+        **{
+            x: y
+            for x, y in asdict(steps or Preprocessing()).items()
+            if y != getattr(Preprocessing(), x)
+        },
+        "tokenizer": tokenizer and as_path(tokenizer).absolute(),
+        "max_length": max_length,
+    }
+    words = [str(as_path(data).absolute())]
+    for name, value in flags.items():
+        if value is not None:
+            text = ",".join(map(str, value)) if isinstance(value, tuple) else str(value)
+            words += [f"--{name.replace('_', '-')}", text]
+    return tuple(words)
 
 
 def _chosen(dataset: Dataset, limit: int | None, exclude: Indices) -> Dataset:

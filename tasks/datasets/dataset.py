@@ -40,6 +40,8 @@ class Dataset:
     """How many unreadable samples a job may leave out."""
     skipped: tuple[Mapping[str, Any], ...] = ()
     """Each one that was left out for that, with the reason."""
+    arguments: tuple[str, ...] = ()
+    """The path and flags that give a command this source. Empty for data that is only in Python."""
 
     def __len__(self) -> int:
         return len(self.samples)

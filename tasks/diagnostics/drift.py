@@ -28,6 +28,9 @@ def measure_drift(runs: Runs, other: Runs) -> list[Row]:
         shifts, clipped = _shifts(before, after), _clipped(ours, theirs)
         narrow, wide = np.sort([before.width[1], after.width[1]], axis=0)  # The medians.
         obvious = few & (wide > _OBVIOUS_RATIO * narrow)
+        with np.errstate(all="ignore"):
+            factors = after.width[1] / before.width[1]
+        offsets = (after.above[1] - after.below[1] - before.above[1] + before.below[1]) / 2
         ends = {
             f"{prefix}{end}": extreme.reduce(each.arrays[end][:, columns])
             for prefix, each in (("", runs), ("other_", other))
@@ -42,6 +45,8 @@ def measure_drift(runs: Runs, other: Runs) -> list[Row]:
                 {
                     **tensor.row(),
                     **{name: number(values[i]) for name, values in ends.items()},
+                    "factor": number(factors[i]),
+                    "offset": number(offsets[i]),
                     "shift": number(shifts[i]),
                     "clipped": float(clipped[i]),
                     "drifted": bool(moved or clipped[i] >= max(_LEAST_CLIPPED, chance)),

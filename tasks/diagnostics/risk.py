@@ -7,14 +7,17 @@ from numpy.typing import NDArray
 
 from calispan.tasks.core.ranges import Ranges
 from calispan.tasks.core.runs import Runs
+from calispan.tasks.core.subgraphs import unentered
 from calispan.tasks.core.text_table import Row, number
 from calispan.tasks.diagnostics.spans import Floats, Spans, bits, column_blocks, spans_of
+from calispan.tasks.diagnostics.whereabouts import datasets_of, origin
 from calispan.tasks.methods import MinMax, ValuePercentile
 from calispan.tasks.methods.estimate import estimate
 
 COMMON_SHARE = 0.99
 # Even a healthy tensor has a tail of values, so those have to cost more to be a risk.
 RISKY_SAMPLE_BITS, RISKY_VALUE_BITS = 1, 2
+WEIGHTS, UNREACHED = "weights", "unreached"
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,12 +26,14 @@ class Risk:
 
     whole: Ranges
     widths: Spans
-    """The reach of the median run, of 99% of runs, and of all."""
+    """The reach of the median run and of 99% of runs, both without the outliers; and of all."""
     sample_bits: Floats
     value_bits: Floats
     flags: list[str]
-    culprits: list[int | None]
-    """The first sample with a non-finite value, or else the one that reaches farthest."""
+    culprits: list[Row | None]
+    """The first run with a non-finite value, or else the one that reaches farthest."""
+    nonfinite_runs: NDArray[np.bool_]
+    """Those with such a value in a tensor that is flagged for it."""
 
     @property
     def bits_lost(self) -> Floats:
@@ -44,6 +49,7 @@ class Risk:
 
     def rows(self) -> list[Row]:
         lost, risky = self.bits_lost, self.risky
+        culprits = [culprit or {} for culprit in self.culprits]
         return [
             {
                 **self.whole.tensors[column].row(),
@@ -52,23 +58,33 @@ class Risk:
                 "bits_lost": number(lost[column]),
                 "to_samples": number(self.sample_bits[column]),
                 "to_values": number(self.value_bits[column]),
-                "worst_sample": self.culprits[column],
+                "worst_sample": culprits[column].get("sample"),
+                "worst_dataset": culprits[column].get("dataset", ""),
+                "worst_file": culprits[column].get("file", ""),
                 "flag": self.flags[column] or ("at risk" if risky[column] else ""),
             }
             for column in self.ranking
         ]
 
 
-def assess_risk(runs: Runs) -> Risk:
-    count, indices = len(runs.tensors), runs.indices
+def assess_risk(runs: Runs, signals: NDArray[np.bool_], outliers: NDArray[np.bool_]) -> Risk:
+    count = len(runs.tensors)
     widths = Spans(np.empty((3, count)), np.empty((3, count)))
-    nonfinite, rows = np.zeros(count, bool), np.zeros(count, int)
+    nonfinite, masks = np.zeros(count, bool), np.zeros(count, bool)
+    rows, nonfinite_runs = np.zeros(count, int), np.zeros(len(runs), bool)
     for columns in column_blocks(runs):
         spans = spans_of(runs, columns)
-        found = spans.finite().active().quantiles([0.5, COMMON_SHARE, 1])
-        widths.below[:, columns], widths.above[:, columns] = found
-        bad = np.isinf(spans.below) | np.isinf(spans.above) | (runs.nonfinite[:, columns].T > 0)
+        finite = spans.finite().active()
+        usual = finite.of(~outliers | outliers.all()).quantiles([0.5, COMMON_SHARE])
+        widths.below[:2, columns], widths.above[:2, columns] = usual
+        widths.below[2, columns], widths.above[2, columns] = finite.extremes()
+        # An attention mask of minus infinity shows in most runs, and only at the lower end.
+        sinks = np.isinf(spans.below)
+        masks[columns] = (sinks.mean(axis=1) > 0.5) & ~np.isinf(spans.above).any(axis=1)
+        bad = sinks | np.isinf(spans.above) | (runs.nonfinite[:, columns].T > 0)
+        bad &= (signals[columns] & ~masks[columns])[:, None]
         nonfinite[columns] = bad.any(axis=1)
+        nonfinite_runs |= bad.any(axis=0)
         farthest = np.fmax(np.fmax(*spans), 0).argmax(axis=1)
         rows[columns] = np.where(nonfinite[columns], bad.argmax(axis=1), farthest)
 
@@ -81,14 +97,20 @@ def assess_risk(runs: Runs) -> Risk:
         )
     whole = estimate(runs, MinMax())
     single = whole.minima == whole.maxima
-    computed = np.array([not tensor.op_type.startswith("Constant") for tensor in runs.tensors])
     cases = {
+        WEIGHTS: ~signals,
         "non-finite": nonfinite,
-        "mask": (runs.arrays["masked"] > 0).any(axis=0),
-        "dead": single & (whole.maxima == 0) & computed,
+        "mask": masks | (runs.arrays["masked"] > 0).any(axis=0),
+        UNREACHED: unentered(runs.tensors, ~np.isnan(whole.minima)),
+        "dead": single & (whole.maxima == 0),
         "constant": single,
     }
     flags = np.select(list(cases.values()), list(cases), np.array(whole.flags))
-    blameless = (single | np.isnan(whole.minima)) & ~nonfinite
-    culprits = [None if skip else int(indices[r]) for r, skip in zip(rows, blameless, strict=True)]
-    return Risk(whole, widths, bits(full, common), value_bits, flags.tolist(), culprits)
+    blameless = (single | np.isnan(whole.minima) | ~signals) & ~nonfinite
+    unless_merged = {} if datasets_of(runs)[1:] else {"dataset": ""}
+    culprits = [
+        None if skip else {**origin(runs, row), "place": int(row), **unless_merged}
+        for row, skip in zip(rows, blameless, strict=True)
+    ]
+    sample_bits, value_bits = np.where(signals, [bits(full, common), value_bits], np.nan)
+    return Risk(whole, widths, sample_bits, value_bits, flags.tolist(), culprits, nonfinite_runs)

@@ -25,6 +25,9 @@ class Spans(NamedTuple):
         """Without the infinite ends, which no range can cover."""
         return Spans(*(np.where(np.isinf(side), np.nan, side) for side in self))
 
+    def of(self, runs: NDArray[np.bool_]) -> "Spans":
+        return self if runs.all() else Spans(*(side.compress(runs, axis=1) for side in self))
+
     def active(self) -> "Spans":
         """Without the runs that are all zero, which are exact under any scale."""
         idle = (self.below == 0) & (self.above == 0)
@@ -48,7 +51,13 @@ class Spans(NamedTuple):
         return np.add(self.below, self.above, dtype=float)
 
 
-def spans_of(runs: Runs, columns: slice) -> Spans:
+def medians(table: Floats) -> Floats:
+    """Of each row's known values, or NaN if it has none."""
+    known = np.count_nonzero(~np.isnan(table), axis=1)
+    return np.asarray(np.sort(table)[np.arange(len(table)), np.maximum(known - 1, 0) // 2], float)
+
+
+def spans_of(runs: Runs, columns: slice | NDArray[np.intp]) -> Spans:
     low, high = (table[:, columns].T for table in (runs.minima, runs.maxima))
     return Spans(np.maximum(-low, 0, order="C"), np.maximum(high, 0, order="C"))
 

@@ -10,6 +10,7 @@ from typing import Any
 from calispan.tasks.core.edits import SMOOTHED
 from calispan.tasks.core.errors import CalispanError, file_errors, listing
 from calispan.tasks.core.graph import Graph
+from calispan.tasks.core.model import Model
 from calispan.tasks.core.recipe import DTYPES, FLOAT, PRECISIONS, STEPS, Decision, Recipe
 
 FORMAT, VERSION = "calispan-recipe", 1
@@ -137,3 +138,13 @@ def _check_keys(row: Mapping[str, Any], known: Collection[str], place: str) -> N
     for key in row.keys() - set(known):
         close = get_close_matches(key.lower(), known, 1) or known
         raise _MistakeError(f'{place} has the unknown key "{key}"; expected {listing(close, 10)}')
+
+
+def read_for(path: Path, model: Model) -> Recipe:
+    recipe = read(path)
+    if recipe.model_digest != model.digest:
+        raise CalispanError(
+            f"{path}: was made for another model than {model.label}. Give that very file, or "
+            "make a new recipe with --save-recipe."
+        )
+    return recipe

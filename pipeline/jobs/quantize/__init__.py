@@ -21,6 +21,8 @@ from calispan.pipeline.publishing.outputs import (
     require_suffix,
 )
 from calispan.pipeline.publishing.publish import publish_bytes
+from calispan.pipeline.report.model_page import model_page
+from calispan.pipeline.report.page import check_page_name
 from calispan.tasks.backends import ModelLike, backend_for, load_model
 from calispan.tasks.chunk.score import Metric
 from calispan.tasks.core.errors import CalispanError
@@ -57,6 +59,7 @@ def quantize(
     recipe: PathArg | None = None,
     save_recipe: PathArg | None = None,
     tuned_float: PathArg | None = None,
+    report: PathArg | None = None,
     runs: PathArg | None = None,
     overwrite: bool = False,
     workers: int | None = None,
@@ -95,6 +98,7 @@ def quantize(
         save_recipe: A .json file to write every decision to.
         tuned_float: Also write the float model there, after the passes that keep its function.
             A .tflite holds its ranges; those of NAME.onnx go to NAME.ranges.json.
+        report: An .html file that explains the result, with plots.
         runs: A .zarr store that keeps the recordings. An interrupted job resumes from it, and a
             second try on the same model and data records nothing.
         overwrite: Replace an existing output.
@@ -124,6 +128,7 @@ def quantize(
         io,
         Goal(repair, min_sqnr, max_drop),
         tuned_float is not None,
+        as_path(output).name,
     )
     feeds = open_feeds(data, model)
     inputs = [path for feed in feeds for path in job_inputs(feed.dataset, model)]
@@ -136,6 +141,9 @@ def quantize(
     if tuned_float is not None:
         require_suffix(tuned_float, (f".{model.format}",), "the tuned model keeps its format")
         paths += tuned_float_paths(model, as_path(tuned_float))
+    if report is not None:
+        check_page_name(report)
+        paths.append(as_path(report))
     targets = checked_outputs(paths, overwrite, inputs)
 
     with ExitStack() as stack:
@@ -160,6 +168,8 @@ def quantize(
             *([] if save_recipe is None else [made.recipe]),
             *made.tuned_float,
         ]
+        if report is not None:
+            contents.append(model_page(made.result._account, made.result.rows(), made.result.io))
         publish_bytes(dict(zip(targets, contents, strict=True)))
     return made.result
 
@@ -167,12 +177,7 @@ def quantize(
 def _read_recipe(
     path: Path, model: Model, method: str, dtype: str, weight_bits: int | None
 ) -> Recipe:
-    recipe = recipe_json.read(path)
-    if recipe.model_digest != model.digest:
-        raise CalispanError(
-            f"{path}: was made for another model than {model.label}. Give that very file, or "
-            "make a new recipe with --save-recipe."
-        )
+    recipe = recipe_json.read_for(path, model)
     for flag, fits in {
         "--method": method in ("auto", recipe.method),
         "--dtype": dtype in ("int8", recipe.dtype),

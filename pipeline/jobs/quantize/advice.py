@@ -2,22 +2,18 @@
 
 import math
 import shlex
-from dataclasses import replace
 
-import numpy as np
-
-from calispan.pipeline.execution.executor import execute
+from calispan.pipeline.jobs.quantize.feeds import ranked_tensors
 from calispan.pipeline.jobs.quantize.request import Request
 from calispan.pipeline.jobs.quantize.trials import Trial, Trials
-from calispan.pipeline.jobs.scoring import ranking_job
-from calispan.tasks.backends import derived, read_graph
+from calispan.tasks.backends import derived
 from calispan.tasks.backends.protocol import Built
 from calispan.tasks.core.edits import EQUALISED
 from calispan.tasks.core.errors import listing, warn
 from calispan.tasks.core.graph import Graph
 from calispan.tasks.core.grid import grid_for
 from calispan.tasks.core.recipe import FLOAT, Recipe
-from calispan.tasks.core.scores import POOR_OUTPUT_DB, rank_tensors
+from calispan.tasks.core.scores import POOR_OUTPUT_DB
 
 _SAMPLES_TO_RANK, _MOST_NAMED = 8, 3
 
@@ -60,13 +56,9 @@ def _why_ignored(
 
 def _remedy(trials: Trials, recipe: Recipe, built: Built) -> str:
     """One pass names the likely culprits. Measuring each one's harm takes a build for each."""
-    prepared, errors = trials.tuned_float(recipe), []
-    models = prepared, derived(prepared.model, built.content)
-    for feed in trials.on_fewer(_SAMPLES_TO_RANK).feeds:
-        exact, quantized = map(feed.into, models)
-        job = ranking_job(feed.dataset, exact, quantized, trials.where, centred=True)
-        errors.append(execute(replace(job, chunk_size=len(feed.dataset)), trials.where)["errors"])
-    rows = rank_tensors(np.concatenate(errors), prepared.model, read_graph(prepared))
+    prepared, feeds = trials.tuned_float(recipe), trials.on_fewer(_SAMPLES_TO_RANK).feeds
+    quantized = derived(prepared.model, built.content)
+    rows = ranked_tensors(prepared, quantized, feeds, trials.where, centred=True)
     ranked = (row["name"].removesuffix(EQUALISED) for row in rows)
     names = [name for name in ranked if name in built.integer][:_MOST_NAMED]
     flag = "--keep-int16" if recipe.integer_only else "--keep-float"

@@ -1,14 +1,22 @@
 """Feeds: the data for each of a model's entry points."""
 
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
+import numpy as np
 from numpy.typing import NDArray
 
+from calispan.pipeline.execution.executor import execute
 from calispan.pipeline.execution.job import Fingerprint, entry_fingerprint, job_token
+from calispan.pipeline.execution.schedulers import Scheduler
+from calispan.pipeline.jobs.scoring import ranking_job
+from calispan.tasks.backends import read_graph
 from calispan.tasks.chunk.running import sample_tensors
 from calispan.tasks.core.errors import CalispanError
 from calispan.tasks.core.model import Loaded, Model
+from calispan.tasks.core.scores import rank_tensors
+from calispan.tasks.core.text_table import Row
 from calispan.tasks.datasets import DataLike, open_dataset
 from calispan.tasks.datasets.dataset import Dataset
 
@@ -52,3 +60,14 @@ def sampled(
     for feed in feeds:
         found |= sample_tensors(feed.into(loaded), feed.dataset, set(names) - found.keys())
     return found
+
+
+def ranked_tensors(
+    exact: Loaded, quantized: Loaded, feeds: Sequence[Feed], where: Scheduler, centred: bool
+) -> list[Row]:
+    """By how much noise each adds, over every feed."""
+    errors = []
+    for feed in feeds:
+        job = ranking_job(feed.dataset, feed.into(exact), feed.into(quantized), where, centred)
+        errors.append(execute(replace(job, chunk_size=len(feed.dataset)), where)["errors"])
+    return rank_tensors(np.concatenate(errors), exact.model, read_graph(exact))

@@ -29,6 +29,7 @@ class Request:
     io: str | None
     goal: Goal
     tuned_float: bool
+    output_name: str
 
     def __post_init__(self) -> None:
         model, backend = self.model, backend_for(self.model.format)

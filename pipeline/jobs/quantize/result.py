@@ -1,26 +1,36 @@
 """Quantization: what `quantize` made, and how good it is."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
-from calispan.pipeline.jobs.quantize.request import Request
+from calispan.pipeline.execution.schedulers import open_scheduler
+from calispan.pipeline.jobs.quantize.feeds import Feed, ranked_tensors
+from calispan.pipeline.jobs.quantize.preparing import with_plain_weights
+from calispan.pipeline.jobs.quantize.request import Request, prepared_names
 from calispan.pipeline.jobs.quantize.trials import Trial, merit
 from calispan.pipeline.jobs.quantize.tuning import Tuning
-from calispan.tasks.backends import backend_for
+from calispan.pipeline.jobs.raised_layers import exception_rows
+from calispan.pipeline.report.account import Account, activations
+from calispan.pipeline.report.model_charts import ModelPlots
+from calispan.tasks.backends import backend_for, derived, prepare, read_graph, stored_size
 from calispan.tasks.backends.protocol import Built
 from calispan.tasks.core.costs import Costs
+from calispan.tasks.core.edits import EQUALISED, Edits
 from calispan.tasks.core.graph import Graph
+from calispan.tasks.core.model import Model
 from calispan.tasks.core.ranges import Ranges
 from calispan.tasks.core.recipe import Recipe
 from calispan.tasks.core.scores import Scores
 from calispan.tasks.core.text_table import Row, html_table, text_table
-from calispan.tasks.passes.precisions import NO_INTEGER_FORM, NO_SIGNAL
-from calispan.tasks.passes.selection import LEFT_OUT
+from calispan.tasks.datasets.dataset import Dataset
+
+_SAMPLES_FOR_DEPTH = 32
 
 
 @dataclass(frozen=True, repr=False)
-class Quantization:
+class Quantization(ModelPlots):
     """What `quantize` chose, and the scores of every candidate that ran, best first."""
 
     ranges: Ranges
@@ -41,6 +51,7 @@ class Quantization:
     """What each step of `auto` gained, and whether it was kept."""
     speed: float
     """As a multiple of the float model's, on one thread of this machine."""
+    _account: Account = field(compare=False)
 
     @property
     def method(self) -> str:
@@ -77,28 +88,72 @@ class Quantization:
 
 
 def summarise(
-    request: Request, tuning: Tuning, best: Trial, costs: Costs, held_out: bool, speed: float
+    request: Request,
+    tuning: Tuning,
+    best: Trial,
+    costs: Costs,
+    speed: float,
+    given: Dataset,
+    held_out: bool,
 ) -> Quantization:
-    model, graph, (recipe, built, *_) = request.model, tuning.trials.graph, best
-    assert built
+    model, trials, (recipe, built, scores, _) = request.model, tuning.trials, best
+    assert built and scores
     others = (trial for label, trial in tuning.scored.items() if label != recipe.label)
     ranked = [best, *sorted(others, key=lambda trial: merit(trial, request.goal), reverse=True)]
     ranges = next(each for each in tuning.candidates if each.method == recipe.method)
     steps = tuning.steps or {x: {"step": x, "gain_db": gain} for x, gain in recipe.steps.items()}
+    scored = trials.feeds[0].dataset
+    few = [
+        Feed(x, data.chunk(data.samples)) for x, data in trials.on_fewer(_SAMPLES_FOR_DEPTH).feeds
+    ]
+    edits = trials.tuner.float_edits(recipe)
+    account = Account(
+        model,
+        request.output_name,
+        scored.chunk(scored.samples),
+        "held-out sample" if held_out else "calibration sample",
+        given.samples,
+        scores,
+        size=len(built.content),
+        float_size=stored_size(model),
+        measure_speed=partial(float, speed),
+        measure_tensors=partial(_rank_again, model, recipe.dtype, edits, built.content, few),
+        steps=[{**row, "kept": step in recipe.steps} for step, row in steps.items()],
+        exceptions=exception_rows(trials.graph, recipe, backend_for(model.format).WHY_PASSED_OVER),
+    )
     return Quantization(
         replace(ranges, method=recipe.label),
         {trial.recipe.label: trial.scores for trial in ranked if trial.scores},
-        tuple(tuning.trials.feeds[0].dataset.samples),
+        tuple(scored.samples),
         held_out,
-        size=len(built.content),
-        float_size=sum(path.stat().st_size for path in (model.path, *model.weight_files)),
+        account.size,
+        account.float_size,
         integer_weights=costs.weight_share(built.integer),
         integer_multiply_adds=costs.multiply_add_share(built.integer),
-        io=_io_rows(graph, recipe, built),
-        exceptions=_exception_rows(graph, recipe, backend_for(model.format).WHY_PASSED_OVER),
-        steps=[{**row, "kept": step in recipe.steps} for step, row in steps.items()],
+        io=_io_rows(trials.graph, recipe, built),
+        exceptions=list(account.exceptions),
+        steps=list(account.steps or ()),
         speed=speed,
+        _account=account,
     )
+
+
+def _rank_again(
+    model: Model, dtype: str, edits: Edits, content: bytes, feeds: Sequence[Feed]
+) -> list[Row]:
+    """The tuned float model is made anew, so that no result has to hold it."""
+    exact, _ = with_plain_weights(prepare(model, dtype), feeds)
+    if edits.layers:
+        exact = derived(exact.model, backend_for(model.format).edit(exact, edits))
+    with open_scheduler("sync", 1) as where:
+        rows = ranked_tensors(exact, derived(exact.model, content), feeds, where, centred=False)
+    # Preparing a model moves its operators, and a reader knows them by the keys of their own file.
+    keys = {name: str(key) for key, name in prepared_names(model).items()}
+    named = (
+        {**row, "name": row["name"].removesuffix(EQUALISED)}
+        for row in activations(rows, read_graph(exact))
+    )
+    return [{**row, "key": keys[row["name"]]} for row in named if row["name"] in keys]
 
 
 def _io_rows(graph: Graph, recipe: Recipe, built: Built) -> list[Row]:
@@ -107,15 +162,4 @@ def _io_rows(graph: Graph, recipe: Recipe, built: Built) -> list[Row]:
         for side, names in (("input", graph.inputs), ("output", graph.outputs))
         for name in names
         if name in recipe.ends and recipe.ends[name].dtype != "float32"
-    ]
-
-
-def _exception_rows(graph: Graph, recipe: Recipe, passed_over: str) -> list[Row]:
-    """Operators that only move values, and were never to be quantized, would be clutter."""
-    return [
-        {"name": name, "op_type": graph.makers[name].op_type, "precision": dtype, "why": why}
-        for name, (dtype, why) in recipe.operators.items()
-        if dtype != recipe.dtype
-        and why not in (NO_SIGNAL, LEFT_OUT)
-        and (graph.makers[name].computes or why not in (NO_INTEGER_FORM, passed_over))
     ]

@@ -19,11 +19,11 @@ from calispan.pipeline.jobs.quantize.preparing import with_plain_weights
 from calispan.pipeline.jobs.quantize.recipes import check_patterns, drafted, given, selective
 from calispan.pipeline.jobs.quantize.request import Request
 from calispan.pipeline.jobs.quantize.result import Quantization, summarise
-from calispan.pipeline.jobs.quantize.speed import measure_speed
 from calispan.pipeline.jobs.quantize.trials import Trial, Trials, merit
 from calispan.pipeline.jobs.quantize.tuned_float import tuned_float_files
 from calispan.pipeline.jobs.quantize.tuner import STATISTICS, Tuner
 from calispan.pipeline.jobs.quantize.tuning import Tuning
+from calispan.pipeline.jobs.timing import measure_speed
 from calispan.tasks.backends import backend_for, derived, prepare
 from calispan.tasks.chunk.score import Judge
 from calispan.tasks.core.costs import Costs, measure_costs, open_shapes
@@ -115,7 +115,7 @@ def make_model(
     if caveat := backend_for(model.format).deployment_caveat(quantized):
         log.info(caveat)
     speed = measure_speed(feeds[0].into(prepared), feeds[0].into(quantized), feeds[0].dataset)
-    result = summarise(request, tuning, best, costs, hold_out, speed)
+    result = summarise(request, tuning, best, costs, speed, feeds[0].dataset, hold_out)
     return Made(result, best.built.content, recipe_json.encode(best.recipe, graph), files)
 
 

@@ -63,7 +63,7 @@ def test_a_draft_of_other_data_is_not_resumed(command, calib, cli):
 @pytest.mark.parametrize("command", ["pack -o out.zarr", "dataset -o out.h5"])
 def test_a_kill_after_the_rename_leaves_only_tidying(command, calib, cli):
     verb, *flags = command.split()
-    die("calispan.pipeline.execution.drafts.remove", 2, [verb, "calib.h5", *flags])
+    die("calispan.pipeline.execution.drafts.discard", 2, [verb, "calib.h5", *flags])
     assert "already written" in cli(verb, "calib.h5", *flags).err
     assert {path.name for path in Path().iterdir()} == {"calib.h5", flags[1]}
     assert "exists" in cli(verb, "calib.h5", *flags, status=1).err

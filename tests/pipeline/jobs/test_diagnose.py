@@ -160,7 +160,7 @@ def test_any_runs_get_a_diagnosis_and_never_drift_from_themselves(runs):
 @given(any_runs())
 def test_any_runs_get_a_report(runs):
     calispan.report(runs, None, "report.html", against=runs, overwrite=True)
-    assert Path("report.html").read_text().count("<img") >= 6
+    assert Path("report.html").read_text().count('data-charts="') == 5
 
 
 def test_a_mask_is_no_problem():

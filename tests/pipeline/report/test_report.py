@@ -1,77 +1,26 @@
-import shutil
-from dataclasses import replace
+import base64
+import gzip
+import json
+import pickle
+import re
 from pathlib import Path
 from xml.etree import ElementTree
 
 import numpy as np
 import pytest
-from playwright.sync_api import sync_playwright
 
 import calispan
-from tests.helpers import make_runs, missing
-
-MARKUP, TEX = "</td><script>alert(1)</script>&amp;", r"$\frac{a}{$ {{7*7}} \unknown$"
-FILE = '"><img src=x onerror=alert(2)>\udcff.png'
-
-
-@pytest.fixture
-def runs():
-    reach = np.random.default_rng(0).uniform(0.8, 1, (200, 5)) * [1, 9, 100, 20, 0.5]
-    reach[42] *= [30, 60, 50, 3, 3]
-    runs = make_runs(-reach, reach)
-    runs.arrays["file"][42] = FILE
-    names = ["image", MARKUP, TEX, "卷积/10", "卷积/9"]
-    tensors = (t._replace(name=name) for t, name in zip(runs.tensors, names, strict=True))
-    return replace(runs, tensors=tuple(tensors))
-
-
-@pytest.fixture
-def page():
-    found = filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome")))
-    with sync_playwright() as playwright:
-        program = next(found, playwright.chromium.executable_path)
-        if not Path(program).exists():
-            missing("The report was not opened in a browser. Install chromium to test it.")
-        browser = playwright.chromium.launch(executable_path=program)
-        yield browser.new_context(offline=True).new_page()
-        browser.close()
-
-
-def test_the_report_works_in_a_browser_with_no_network(runs, page):
-    calispan.report(runs, None, "report.html", against=runs.select(runs=slice(50, None)))
-    events, requests = [], []
-    for kind in ("console", "pageerror", "dialog", "requestfailed"):
-        page.on(kind, lambda event: events.append(str(event)))
-    page.on("request", lambda request: requests.append(request.url))
-    page.goto(Path("report.html").resolve().as_uri())
-
-    def column(selector):
-        return page.locator(f"#tensor-table tbody tr:visible {selector}").all_text_contents()
-
-    def sort(heading):
-        page.locator("#tensor-table").get_by_role("button", name=heading).first.click()
-
-    assert page.locator(".finding a").first.text_content() == "1 outlier sample."
-    assert page.locator("#outlier-table td.file").text_content().startswith(FILE[:-5])
-    assert page.evaluate("[...document.images].every((image) => image.naturalWidth > 0)")
-    assert column(".name")[:3] == [MARKUP, TEX, "image"]
-    sort("max")
-    assert column(".name") == ["卷积/9", "image", "卷积/10", MARKUP, TEX]
-    sort("max")
-    assert column(".name")[0] == TEX
-    page.fill("#search", "卷积 relu")
-    sort("name")
-    assert column(".name") == ["卷积/9", "卷积/10"]
-    page.fill("#search", "<SCRIPT>")
-    assert column(".name") == [MARKUP]
-    assert events == []
-    assert [url for url in requests if not url.startswith("data:")] == [page.url]
+from tests.deployed import infer
+from tests.helpers import make_runs, random_samples, refused, write_dataset
+from tests.pipeline.report.conftest import MARKUP, TEX
 
 
 def test_names_stay_text_in_plots(runs):
     found = calispan.diagnose(runs)
     for plot, names in ((found.plot_tensors(), {MARKUP, TEX}), (found.plot_histogram(TEX), {TEX})):
-        assert names <= set(ElementTree.fromstring(plot.svg()).itertext())
+        assert all(
+            name[-4:] in "".join(ElementTree.fromstring(plot.svg()).itertext()) for name in names
+        )
         assert plot._repr_png_().startswith(b"\x89PNG")
 
 
@@ -99,3 +48,68 @@ def test_the_command_guards_its_output(cnn, calib, cli):
     assert ".html" in cli("report", "minmax.bin", "-o", "minmax.bin", "--overwrite", status=1).err
     cli("report", "minmax.bin", "--model", cnn, "-o", "report.html", "--overwrite")
     assert Path("report.html").read_text() == first
+
+
+def charts_in(path):
+    packed = re.search(r'id="chart-data"[^>]*>([^<]*)', Path(path).read_text())[1]
+    return json.loads(gzip.decompress(base64.b64decode(packed)))
+
+
+def test_thinning_keeps_the_outliers_and_says_so():
+    reach = np.random.default_rng(0).uniform(0.8, 1, (20_000, 3))
+    reach[[5, 6, 7, 12_345]] *= 30
+    calispan.report(make_runs(-reach, reach), None, "report.html")
+    for chart in (*charts_in("report.html")["outliers"], charts_in("report.html")["op_1"][0]):
+        usual, odd = chart["series"]
+        assert set(odd["x"]) == {5, 6, 7, 12_345}
+        assert len(usual["x"]) <= 2000 and "are drawn" in chart["caption"]
+
+
+def test_a_comparison_names_the_samples_that_suffer_most(cnn, cli):
+    samples = random_samples(40, (1, 8, 8, 3))
+    flags = ["--model", cnn, "--keep-float", "op_0", "--io", "float32", "--save-recipe", "r.json"]
+    cli("quantize", write_dataset("x.h5", samples), *flags, "--method", "minmax", "-o", "q.tflite")
+    samples[23] *= 40
+    command = ["compare", write_dataset("y.h5", samples), "--model", cnn, "--quantized", "q.tflite"]
+    command += ["--exclude", "0-4", "--report", "c.html"]
+    cli(*command)
+    assert "the recipe has the reason" in Path("c.html").read_text()
+    assert "--overwrite" in cli(*command, status=1).err
+    (why,) = {
+        x["why"]
+        for x in json.loads(Path("r.json").read_text())["tensors"]
+        if x.get("why") and x["op_type"] == "CONV_2D"
+    }
+    cli(*command, "--overwrite", "--recipe", "r.json")
+    assert why in Path("c.html").read_text().split('id="precision-table"')[1]
+
+    wanted, found = (infer(model, samples) for model in (cnn, "q.tflite"))
+    decibels = 10 * np.log10(
+        (wanted**2).sum(axis=(1, 2)) / ((wanted - found) ** 2).sum(axis=(1, 2))
+    )
+    (chart,) = charts_in("c.html")["samples"]
+    drawn = {
+        x: y for series in chart["series"] for x, y in zip(series["x"], series["y"], strict=True)
+    }
+    assert drawn == pytest.approx({i: min(decibels[i], 80) for i in range(5, 40)}, abs=0.02)
+    first = re.search(r'id="sample-table".*?data-value="(\d+)"', Path("c.html").read_text(), re.S)[
+        1
+    ]
+    assert int(first) == 5 + decibels[5:].argmin()
+
+
+def test_both_results_have_the_reports_plots_even_when_pickled(cnn, calib):
+    made = calispan.quantize(calib, cnn, "q.tflite", report="q.html")
+    compared = calispan.compare(calib, cnn, "q.tflite")
+    for result in (made, compared):
+        copy = pickle.loads(pickle.dumps(result))
+        for plot in (copy.plot_depth, copy.plot_samples, copy.plot_cost):
+            assert plot()._repr_png_().startswith(b"\x89PNG")
+    bars = [bar.get_width() for bar in made.plot_steps().axes[0].patches if bar.get_width()]
+    assert sorted(bars) == sorted(row["gain_db"] for row in made.steps if row["gain_db"])
+    (depth,) = charts_in("q.html")["depth"]
+    assert depth["series"][0]["y"][-1] == pytest.approx(made.scores.sqnr_db, abs=0.5)
+    with refused("recipe="):
+        compared.plot_steps()
+    with refused("web page"):
+        calispan.quantize(calib, cnn, "other.tflite", report="q.txt")

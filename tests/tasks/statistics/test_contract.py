@@ -1,5 +1,6 @@
 """What every statistic must do."""
 
+import json
 import pickle
 from itertools import pairwise
 from pathlib import Path
@@ -94,7 +95,10 @@ def test_appending_gives_the_store_of_one_job(record):
     record(outputs="whole.zarr")
     for rows in pairwise([0, 1, 7, COUNT]):
         record(range(*rows), "grown.zarr", append=True)
-    assert snapshot("grown.zarr") == snapshot("whole.zarr")
+    stores = [snapshot(name) for name in ("grown.zarr", "whole.zarr")]
+    roots = [json.loads(files.pop("zarr.json"))["attributes"] for files in stores]
+    assert [len(root.pop("recordings")) for root in roots] == [3, 1]
+    assert (stores[0], roots[0]) == (stores[1], roots[1])
 
 
 def test_an_interrupted_job_resumes_to_the_same_store(record, monkeypatch):

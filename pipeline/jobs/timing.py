@@ -13,8 +13,8 @@ _FEWEST_RUNS, _MOST_RUNS, _SECONDS = 3, 200, 0.25
 _SLOWER, _BRIEFEST_SECONDS = 0.9, 2.5e-4
 
 
-def measure_speed(float_model: Loaded, quantized: Loaded, dataset: Dataset) -> float:
-    """As a multiple of the float model's, on one thread, by the quickest of alternating runs."""
+def _seconds(float_model: Loaded, quantized: Loaded, dataset: Dataset) -> tuple[float, float]:
+    """For one sample on one thread, by the quickest of alternating runs."""
     (sample,) = dataset.chunk(dataset.samples[:1]).load()
     floats = [i for i, tensor in enumerate(sample.tensors) if tensor.dtype.kind == "f"]
     backend = backend_for(float_model.model.format)
@@ -30,10 +30,15 @@ def measure_speed(float_model: Loaded, quantized: Loaded, dataset: Dataset) -> f
             start = time.perf_counter()
             session.run(sample.tensors)
             quickest[position] = min(quickest[position], time.perf_counter() - start)
-    speed = quickest[0] / quickest[1]
-    if speed < _SLOWER and quickest[1] > _BRIEFEST_SECONDS:
+    return quickest[0], quickest[1]
+
+
+def measure_speed(float_model: Loaded, quantized: Loaded, dataset: Dataset) -> float:
+    """As a multiple of the float model's. It warns if that is clearly below 1."""
+    exact, own = _seconds(float_model, quantized, dataset)
+    if exact / own < _SLOWER and own > _BRIEFEST_SECONDS:
         warn(
             f"On this processor, the quantized model is slower than the float one: it runs at "
-            f"{speed:.2f} times its speed. Time it on the hardware that it is for."
+            f"{exact / own:.2f} times its speed. Time it on the hardware that it is for."
         )
-    return speed
+    return exact / own

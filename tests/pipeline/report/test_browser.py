@@ -1,0 +1,159 @@
+"""The reports in Chromium, with no network."""
+
+import os
+import shutil
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+import calispan
+from tests.helpers import make_runs, missing, random_samples, write_dataset
+from tests.pipeline.report.conftest import FILE, MARKUP, TEX
+
+LONG_NAME = ";".join(f"model/block_{n}/convolution" for n in range(12))
+CUT = """[...document.querySelectorAll("main :is(.scroll, td, code)")]
+    .filter((x) => x.scrollWidth > x.clientWidth + 1 || x.scrollHeight > x.clientHeight + 1)
+    .filter((x) => x.clientWidth).length"""
+OVERFLOW = "document.documentElement.scrollWidth - document.documentElement.clientWidth"
+
+
+@pytest.fixture(scope="module")
+def browser():
+    found = filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome")))
+    with sync_playwright() as playwright:
+        program = next(found, playwright.chromium.executable_path)
+        if not Path(program).exists():
+            missing("The report was not opened in a browser. Install chromium to test it.")
+        with playwright.chromium.launch(executable_path=program) as launched:
+            yield launched
+
+
+@pytest.fixture
+def opened(browser):
+    """Opens a report. The test fails if the page logs anything or asks for any other file."""
+    events, contexts = [], []
+
+    def open_page(path="report.html", **options):
+        contexts.append(
+            browser.new_context(
+                offline=True, permissions=["clipboard-read", "clipboard-write"], **options
+            )
+        )
+        page, address = contexts[-1].new_page(), Path(path).resolve().as_uri()
+        for kind in ("console", "pageerror", "dialog", "requestfailed"):
+            page.on(kind, lambda event: events.append(str(event)))
+        page.on(
+            "request",
+            lambda x: x.url == address or x.url.startswith("data:") or events.append(x.url),
+        )
+        page.goto(address)
+        page.wait_for_selector("body[data-drawn]")
+        return page
+
+    yield open_page
+    for context in contexts:
+        context.close()
+    assert events == []
+
+
+def test_tables_sort_and_search_and_names_stay_text(runs, opened):
+    calispan.report(runs, None, "report.html", against=runs.select(runs=slice(50, None)))
+    page = opened()
+
+    def names():
+        return page.locator("#tensor-table tbody tr:visible .name").all_text_contents()
+
+    def sort(heading):
+        page.locator("#tensor-table").get_by_role("button", name=heading).first.click()
+
+    assert page.locator(".finding a").first.text_content() == "1 outlier sample."
+    assert page.locator("#outlier-table td.file").text_content().startswith(FILE[:-5])
+    assert {"<b>i</b>", TEX} <= {x.strip() for x in page.locator(".ytick text").all_text_contents()}
+    assert names()[:3] == [MARKUP, TEX, "<b>i</b>"]
+    sort("max")
+    assert names() == ["卷积/9", "<b>i</b>", "卷积/10", MARKUP, TEX]
+    sort("max")
+    assert names()[0] == TEX
+    page.fill("#search", "卷积 relu")
+    sort("name")
+    assert names() == ["卷积/9", "卷积/10"]
+    page.fill("#search", "<SCRIPT>")
+    assert names() == [MARKUP]
+
+
+def test_a_tensor_is_chosen_and_a_command_is_copied_by_keyboard(cnn, opened, monkeypatch):
+    samples = random_samples(40, (1, 8, 8, 3))
+    samples[[3, 30]] *= 50
+    data = write_dataset("it's a $(file).h5", samples)
+    runs = calispan.record(data, cnn, "r.zarr", histograms=True, per_channel=True)
+    calispan.report("r.zarr", None, "report.html")
+    page = opened()
+    button = page.locator("#tensor-table").get_by_role("button", name="op_1", exact=True)
+    button.press("Enter")
+    expect(page.locator("#chosen")).to_be_focused()
+    titles = [f"{x} of {runs.tensors[2].name}" for x in ("Extremes", "Histogram", "Channels")]
+    assert page.locator("#chosen h3").all_text_contents() == titles
+    extremes, histogram, _ = page.evaluate(
+        "[...document.querySelectorAll('#chosen .plot')].map((x) => x.data)"
+    )
+    assert max(extremes[1]["y"]) == pytest.approx(runs.maxima[:, 2].max(), 1e-3)
+    assert len(histogram) == 7
+    for method in histogram[1:]:
+        expected = calispan.estimate_ranges(runs, method=method["name"])["op_1"]
+        assert method["x"][::3] == pytest.approx(expected, 1e-3)
+    page.keyboard.press("Escape")
+    expect(button).to_be_focused()
+
+    page.locator(".copy").first.press("Enter")
+    expect(page.locator(".copy").first).to_have_text("Copied")
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+    subprocess.run(page.evaluate("navigator.clipboard.readText()"), shell=True, check=True)
+    cleaned = calispan.diagnose("r-clean.zarr")
+    assert (len(cleaned.runs), cleaned.outliers) == (38, [])
+
+
+@pytest.fixture(params=["diagnosis", "model"])
+def either_report(request, cnn, calib):
+    if request.param == "model":
+        calispan.quantize(calib, cnn, "q.tflite", method="minmax", report="report.html")
+        return
+    reach = np.random.default_rng(0).uniform(0.8, 1, (100, 60))
+    ours, theirs = make_runs(-reach, reach), make_runs(-3 * reach, 3 * reach)
+    tensors = tuple(t._replace(name=f"{LONG_NAME}/{t.name}") for t in ours.tensors)
+    ours, theirs = (replace(each, tensors=tensors) for each in (ours, theirs))
+    calispan.report(ours, None, "report.html", against=theirs)
+    assert Path("report.html").read_text().count(f">{LONG_NAME}/") == 120  # In both tables.
+
+
+def test_it_suits_a_dark_phone_and_then_paper(either_report, opened):
+    page = opened(viewport={"width": 360, "height": 740}, color_scheme="dark")
+    texts = "[...document.querySelectorAll('.plot text')]"
+    fills = f"[...new Set({texts}.map((x) => getComputedStyle(x).fill))]"
+    assert page.evaluate(OVERFLOW) == 0
+    boxes = page.evaluate(f"{texts}.map((x) => x.getBoundingClientRect())")
+    assert min(box["height"] for box in boxes) >= 12
+    assert page.evaluate(fills) == ["rgb(228, 232, 236)"]
+
+    page.set_viewport_size({"width": 700, "height": 1000})
+    page.emulate_media(media="print")
+    page.wait_for_function(f"() => {fills}.join() == 'rgb(28, 35, 41)'")
+    assert page.evaluate(OVERFLOW) == page.evaluate(CUT) == 0
+    assert page.pdf().startswith(b"%PDF")
+
+
+def test_every_row_of_a_long_table_can_be_reached(opened):
+    reach = np.random.default_rng(0).uniform(0.8, 1, (10, 250))
+    calispan.report(make_runs(-reach, reach), None, "report.html")
+    page = opened()
+    rows = page.locator("#tensor-table tbody tr:visible")
+    for count in (100, 200, 250):
+        expect(rows).to_have_count(count)
+        rows.last.get_by_role("button").focus()
+    page.fill("#search", "relu")
+    page.emulate_media(media="print")
+    expect(rows).to_have_count(249)
