@@ -171,7 +171,7 @@ def _speed(model: Model, quantized: Model, dataset: Dataset) -> float:
 
 def _raised(model: Model, quantized: Model, recipe: Recipe | None) -> list[Row]:
     if not recipe:
-        return float_layer_rows(read_graph(with_content(quantized)))
+        return float_layer_rows(*(read_graph(with_content(each)) for each in (model, quantized)))
     graph = read_graph(prepare(model, recipe.dtype))
     known = {name: x for name, x in recipe.operators.items() if name in graph.makers}
     passed_over = backend_for(model.format).WHY_PASSED_OVER

@@ -1,5 +1,6 @@
 """List the operators of a quantized model that have more precision than the rest."""
 
+from calispan.tasks.core.edits import EQUALISED
 from calispan.tasks.core.graph import Graph, Kind
 from calispan.tasks.core.recipe import FLOAT, Recipe
 from calispan.tasks.core.text_table import Row
@@ -18,13 +19,14 @@ def exception_rows(graph: Graph, recipe: Recipe, passed_over: str) -> list[Row]:
     ]
 
 
-def float_layer_rows(quantized: Graph) -> list[Row]:
+def float_layer_rows(original: Graph, quantized: Graph) -> list[Row]:
     """What can be told without a recipe: the layers whose weights are still stored as floats."""
     why = "its weights are stored so; the recipe has the reason"
     return [
         {"name": op.name, "op_type": op.op_type, "precision": FLOAT, "why": why}
         for op in quantized.operators
         if op.kind in (Kind.CONVOLUTION, Kind.PRODUCT, Kind.LOOKUP)
+        and op.name.removesuffix(EQUALISED) in original.makers
         and (layer := quantized.layer(op))
         and quantized.floats({op.inputs[layer.weights]} & quantized.constants.keys())
     ]
