@@ -13,6 +13,7 @@ from calispan.tasks.core.grid import Grid
 from calispan.tasks.core.model import Loaded, Model
 from calispan.tasks.core.ranges import Ranges
 from calispan.tasks.core.recipe import Recipe
+from calispan.tasks.core.statistic import Repeats
 
 
 class Probes(NamedTuple):
@@ -22,6 +23,8 @@ class Probes(NamedTuple):
     """The columns whose values can be read."""
     reduce: bool = False
     """Whether each of the subgraph's columns is also reduced, inside the graph."""
+    suspects: frozenset[int] = frozenset()
+    """The exposed columns that have been seen to hold values that are not tame."""
     shaped: bool = True
     """If not, exposed values may come in any order, which can be faster."""
     subgraph: int | None = None
@@ -43,10 +46,21 @@ class Session(Protocol):
         """Run one sample. Raises RuntimeError with the runtime's own words if that fails."""
 
     def reductions(self) -> NDArray[np.float32]:
-        """Each column's minimum, maximum and sum in the last run, as three rows."""
+        """Each column's minimum, maximum and sum in the last run, as three rows.
+
+        The sum is 0 where no guard is needed. They can be relied on once every column that
+        `untrusted` names is among the suspects.
+        """
+
+    @property
+    def repeats(self) -> Repeats:
+        """Known only to a session that reduces."""
 
     def tensor(self, column: int) -> NDArray[Any]:
-        """An exposed column's values. Drop the array before the next run."""
+        """An exposed column's values, or a steady one's that are not tame.
+
+        Drop the array before the next run.
+        """
 
     def outputs(self) -> list[NDArray[Any]]:
         """The model's own outputs."""

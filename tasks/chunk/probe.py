@@ -13,7 +13,7 @@ from calispan.tasks.core.minmax import untrusted
 from calispan.tasks.core.model import Loaded
 from calispan.tasks.core.statistic import Observation
 
-# After this many rebuilds, the exact session exposes every tensor and is never built again.
+# After this many rebuilds, the exact session suspects every tensor and is never built again.
 _MAX_REBUILDS = 3
 
 Sink = Callable[[Observation], None]
@@ -47,15 +47,17 @@ class _SubgraphProbe:
     """Runs a fast session, and an exact one for the samples that trip the guard.
 
     Both reduce in the graph, so a clean sample's result is the same from either. The exact one
-    also lets NumPy read the tensors that have tripped so far. It stays in use until a sample is
-    clean, so a model whose mask trips on every sample is not run twice.
+    has the tensors that tripped so far as suspects, and lets NumPy read them. It stays in use until
+    a sample is clean, so a model whose mask trips on every sample is not run twice.
     """
 
     def __init__(self, loaded: Loaded, expose_all: bool, shaped: bool, subgraph: int) -> None:
         self._loaded, self._columns = loaded, loaded.model.columns_of(subgraph)
         self.places = {column: place for place, column in enumerate(self._columns)}
         exposed = frozenset(self._columns if expose_all else ())
-        self._probes = Probes(exposed, bool(self._columns), shaped, subgraph, calls=True)
+        self._probes = Probes(
+            exposed, bool(self._columns), shaped=shaped, subgraph=subgraph, calls=True
+        )
         self._fast = self._exact = self._current = self.last = open_session(loaded, self._probes)
         self._rebuilds = 0
 
@@ -65,18 +67,31 @@ class _SubgraphProbe:
             session.run(inputs)
             reductions = session.reductions() if self._columns else np.zeros((3, 0), np.float32)
             tripped = [self._columns[place] for place in untrusted(reductions)]
-            self._current = self._exposing(tripped) if tripped else self._fast
-            if not tripped or self._current is session:
+            # What reads wild weights has its guard from the start.
+            wild = [column for column in tripped if column not in session.repeats.steady]
+            self._current = self._exposing(wild) if wild else self._fast
+            if not wild or self._current is session:
                 doubtful = [(0, column) for column in tripped]
-                return Observation(1, reductions[:1], reductions[1:2], doubtful, self._values)
+                return Observation(
+                    1,
+                    reductions[:1],
+                    reductions[1:2],
+                    doubtful,
+                    self._values,
+                    repeats=session.repeats,
+                )
 
     def _values(self, sample: int, column: int) -> NDArray[Any]:
-        return self._exact.tensor(column)
+        return self.last.tensor(column)
 
     def _exposing(self, columns: list[int]) -> Session:
-        if not self._probes.exposed.issuperset(columns):
+        if not self._probes.suspects.issuperset(columns):
             self._rebuilds += 1
-            wanted = self._columns if self._rebuilds > _MAX_REBUILDS else columns
-            probes = self._probes._replace(exposed=self._probes.exposed.union(wanted))
+            suspects = self._probes.suspects.union(
+                self._columns if self._rebuilds > _MAX_REBUILDS else columns
+            )
+            probes = self._probes._replace(
+                exposed=self._probes.exposed | suspects, suspects=suspects
+            )
             self._exact, self._probes = open_session(self._loaded, probes), probes
         return self._exact

@@ -6,6 +6,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 FLT_MAX = np.finfo(np.float32).max
+TAME_BELOW = 1e12
+"""No sum of products of such values can overflow."""
+_LIMITS = np.array([[TAME_BELOW], [TAME_BELOW], [FLT_MAX]], np.float32)
 
 
 class Exact(NamedTuple):
@@ -45,11 +48,9 @@ def quick_extremes(block: NDArray[Any]) -> NDArray[np.float32]:
 
 
 def untrusted(reductions: NDArray[np.float32]) -> list[int]:
-    """The columns of plain reductions that met a NaN, an infinity, -FLT_MAX or no value."""
-    magnitudes = np.abs(reductions)
-    if np.maximum.reduce(magnitudes, axis=None, initial=0) < FLT_MAX:
-        return []
-    return list(np.flatnonzero(~(magnitudes.max(axis=0) < FLT_MAX)).tolist())
+    """The columns of minima, maxima and perhaps sums that met a value that is not tame, or none."""
+    trusted = np.abs(reductions) < _LIMITS[: len(reductions)]
+    return [] if trusted.all() else list(np.flatnonzero(~trusted.all(axis=0)).tolist())
 
 
 def as_float32(values: NDArray[Any]) -> NDArray[np.float32]:

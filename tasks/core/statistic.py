@@ -12,6 +12,15 @@ from calispan.tasks.core.tensors import Tensor
 Arrays = Mapping[str, NDArray[Any]]
 
 
+class Repeats(NamedTuple):
+    """The values that a statistic need not read again."""
+
+    twins: Mapping[int, int] = {}
+    """For each column that only rearranges another, that one."""
+    steady: frozenset[int] = frozenset()
+    """The columns that are the same in every run."""
+
+
 class Observation(NamedTuple):
     """What consecutive samples of one shape left in the observed tensors."""
 
@@ -20,13 +29,14 @@ class Observation(NamedTuple):
     """Samples by tensors, from plain reductions."""
     maxima: NDArray[np.float32]
     doubtful: Sequence[tuple[int, int]]
-    """The (sample, column) pairs whose reductions met NaN, an infinity, -FLT_MAX or nothing."""
+    """The (sample, column) pairs whose reductions met a value that is not tame, or none."""
     values: Callable[[int, int], NDArray[Any]]
     """One sample's values in one column. They last only until the next observation."""
     columns: Mapping[int, int] | None = None
     """For one run of one subgraph: its own columns, each with its place in the extremes."""
     continues: bool = False
     """Whether that run belongs to the same sample as the observation before."""
+    repeats: Repeats = Repeats()
 
     def has(self, column: int) -> bool:
         return self.columns is None or column in self.columns

@@ -1,76 +1,146 @@
-"""Add one sample to each channel's figures, in compiled loops."""
+"""Add one sample to each channel's figures, in compiled loops.
+
+A channel's values are summed as distances from one of them, its origin. Where they lie close
+together, the variance would otherwise be lost in the rounding of their squares.
+"""
 
 from typing import Any
 
 import numpy as np
 
 from calispan.tasks.core.minmax import FLT_MAX
-from calispan.tasks.statistics.compiling import compiled
+from calispan.tasks.statistics.compiling import compiled, for_finite_values, inlined
 from calispan.tasks.statistics.fixed_point import BITS, DIGITS, LOWEST_TOP
 
 _BASE = 2.0**BITS
 _SCALES = _BASE ** -np.arange(LOWEST_TOP, 1.0 - LOWEST_TOP)
 _SPLITTER = 2.0**29 + 1  # Leaves the upper 24 bits of a float64, by Veltkamp's method.
-_LANES = 32
+# A processor adds many values at once only in loops of about this length.
+_FEWEST_LANES = 128
+_COUNT, _ORIGIN, _SUM, _SQUARES = range(4)
 
 
 @compiled
 def add_sample(
-    values: Any, inner: int, counts: Any, minima: Any, maxima: Any, tops: Any, digits: Any
+    values: Any,
+    inner: int,
+    tame: bool,
+    counts: Any,
+    minima: Any,
+    maxima: Any,
+    tops: Any,
+    digits: Any,
 ) -> None:
     """`values` is flat, and moves on to the next channel after every `inner` of them."""
     channels = len(counts)
-    # A processor can add many values at once only if each goes into a total of its own. So a
-    # channel whose values lie side by side is spread over several lanes.
-    lanes = min(inner, _LANES)
-    sums = np.zeros((4, channels * lanes))
-    low, high = np.full(channels * lanes, FLT_MAX), np.full(channels * lanes, -FLT_MAX)
-    if inner == lanes:
-        for start in range(0, len(values), channels * lanes):
-            _add_row(values, start, channels * lanes, 0, sums, low, high)
+    sums, ends = np.zeros((4, channels)), np.empty((2, channels), np.float32)
+    if not tame:
+        _sum_with_care(values, inner, sums, ends)
     else:
-        for row in range(len(values) // inner):
-            for start in range(0, inner, lanes):
-                length, first = min(lanes, inner - start), row % channels * lanes
-                _add_row(values, row * inner + start, length, first, sums, low, high)
+        for channel in range(channels):
+            sums[_COUNT, channel] = len(values) // channels
+            sums[_ORIGIN, channel] = ends[0, channel] = ends[1, channel] = values[channel * inner]
+        if inner > 1:
+            _sum_runs(values, inner, sums, ends)
+        else:
+            _sum_rows(values, sums, ends)
 
     for channel in range(channels):
-        count = total = upper = lower = 0.0
-        least, most = FLT_MAX, -FLT_MAX
-        for lane in range(channel * lanes, (channel + 1) * lanes):
-            count, total = count + sums[0, lane], total + sums[1, lane]
-            upper, lower = upper + sums[2, lane], lower + sums[3, lane]
-            least, most = min(least, low[lane]), max(most, high[lane])
+        count, origin, total = sums[_COUNT, channel], sums[_ORIGIN, channel], sums[_SUM, channel]
         if count:
-            minima[channel] = min(least, minima[channel]) if counts[channel] else least
-            maxima[channel] = max(most, maxima[channel]) if counts[channel] else most
+            low, high = ends[0, channel], ends[1, channel]
+            minima[channel] = min(low, minima[channel]) if counts[channel] else low
+            maxima[channel] = max(high, maxima[channel]) if counts[channel] else high
             counts[channel] += int(count)
-            _add_term(total, tops, digits, channel, 0)
-            _add_term(upper, tops, digits, channel, 1)
-            _add_term(lower, tops, digits, channel, 1)
+            square = origin * origin
+            upper = square * _SPLITTER - (square * _SPLITTER - square)
+            rest = count * (square - upper) + 2 * origin * total + sums[_SQUARES, channel]
+            _add_term(count * origin + total, tops, digits, channel, 0)
+            _add_term(count * upper, tops, digits, channel, 1)
+            _add_term(rest, tops, digits, channel, 1)
 
 
 @compiled
-def _add_row(
-    values: Any, start: int, length: int, first: int, sums: Any, low: Any, high: Any
-) -> None:
-    """Squares are summed in two halves. Where values are close together, both are then exact."""
-    for i in range(length):
-        value, lane = values[np.uint64(start + i)], np.uint64(first + i)
-        counted = (value > -FLT_MAX) & (value <= FLT_MAX)
-        x = np.float64(value) if counted else 0.0
-        square = x * x
-        spread = square * _SPLITTER
-        upper = spread - (spread - square)
-        sums[0, lane] += 1.0 if counted else 0.0
-        sums[1, lane] += x
-        sums[2, lane] += upper
-        sums[3, lane] += square - upper
-        low[lane] = value if counted & (value < low[lane]) else low[lane]
-        high[lane] = value if counted & (value > high[lane]) else high[lane]
+def _sum_with_care(values: Any, inner: int, sums: Any, ends: Any) -> None:
+    for run in range(len(values) // inner):
+        channel = run % sums.shape[1]
+        for place in range(run * inner, (run + 1) * inner):
+            value = values[place]
+            if -FLT_MAX < value <= FLT_MAX:
+                if not sums[_COUNT, channel]:
+                    sums[_ORIGIN, channel] = ends[0, channel] = ends[1, channel] = value
+                distance = value - sums[_ORIGIN, channel]
+                sums[_COUNT, channel] += 1
+                sums[_SUM, channel] += distance
+                sums[_SQUARES, channel] += distance * distance
+                ends[0, channel] = min(ends[0, channel], value)
+                ends[1, channel] = max(ends[1, channel], value)
 
 
-@compiled
+@for_finite_values
+def _sum_runs(values: Any, inner: int, sums: Any, ends: Any) -> None:
+    """The extremes are found among integers, since the compiler compares floats one by one."""
+    bits, keys = values.view(np.int32), ends.view(np.int32)
+    for run in range(len(values) // inner):
+        channel, start = run % sums.shape[1], np.uint64(run * inner)
+        low, high = _in_order(keys[0, channel]), _in_order(keys[1, channel])
+        origin, total, squares = sums[_ORIGIN, channel], 0.0, 0.0
+        for place in range(np.uint64(inner)):
+            distance, key = values[start + place] - origin, _in_order(bits[start + place])
+            total, squares = total + distance, squares + distance * distance
+            low, high = min(low, key), max(high, key)
+        sums[_SUM, channel] += total
+        sums[_SQUARES, channel] += squares
+        keys[0, channel], keys[1, channel] = _in_order(low), _in_order(high)
+
+
+@inlined
+def _in_order(bits: Any) -> Any:
+    """From a float's bits to an integer that sorts as the float does, and back."""
+    return np.int32(bits ^ ((bits >> 31) & 0x7FFFFFFF))
+
+
+@for_finite_values
+def _sum_rows(values: Any, sums: Any, ends: Any) -> None:
+    """Each place in a row is a lane with totals of its own. Four rows are added at a time."""
+    channels = sums.shape[1]
+    width = min(-(-_FEWEST_LANES // channels) * channels, len(values))
+    origins, totals, squares = np.empty(width), np.zeros(width), np.zeros(width)
+    lows, highs = values[:width].copy(), values[:width].copy()
+    for first in range(0, width, channels):
+        for channel in range(np.uint64(channels)):
+            origins[np.uint64(first) + channel] = sums[_ORIGIN, channel]
+    whole, step = len(values) - len(values) % (4 * width), np.uint64(width)
+    for start in range(np.uint64(0), np.uint64(whole), np.uint64(4 * width)):
+        for lane in range(step):
+            at, origin = start + lane, origins[lane]
+            a, b, c, d = (
+                values[at],
+                values[at + step],
+                values[at + step + step],
+                values[at + step + step + step],
+            )
+            w, x, y, z = a - origin, b - origin, c - origin, d - origin
+            totals[lane] += (w + x) + (y + z)
+            squares[lane] += (w * w + x * x) + (y * y + z * z)
+            lows[lane] = min(lows[lane], min(min(a, b), min(c, d)))
+            highs[lane] = max(highs[lane], max(max(a, b), max(c, d)))
+    for start in range(whole, len(values), width):
+        for lane in range(np.uint64(min(width, len(values) - start))):
+            a = values[np.uint64(start) + lane]
+            totals[lane] += a - origins[lane]
+            squares[lane] += (a - origins[lane]) ** 2
+            lows[lane], highs[lane] = min(lows[lane], a), max(highs[lane], a)
+    for first in range(0, width, channels):
+        for channel in range(np.uint64(channels)):
+            own = np.uint64(first) + channel
+            sums[_SUM, channel] += totals[own]
+            sums[_SQUARES, channel] += squares[own]
+            ends[0, channel] = min(ends[0, channel], lows[own])
+            ends[1, channel] = max(ends[1, channel], highs[own])
+
+
+@inlined
 def _add_term(term: float, tops: Any, digits: Any, channel: int, power: int) -> None:
     scaled = term * _SCALES[tops[channel, power] - LOWEST_TOP]
     while abs(scaled) >= _BASE:

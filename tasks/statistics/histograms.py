@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from calispan.tasks.core.graph import Graph
 from calispan.tasks.core.statistic import Arrays, Observation, Statistic, Variable
 from calispan.tasks.core.tensors import Tensor
+from calispan.tasks.statistics.reader import Reader
 
 BINS = 2**16
 
@@ -110,15 +111,24 @@ class _Collector:
     def __init__(self, tensors: int) -> None:
         from calispan.tasks.statistics.counting import Counter  # Numba is slow to import.
 
-        self._counter, self._columns = Counter(tensors), range(tensors)
+        self._counter, self._reader = Counter(tensors), Reader(tensors)
+        self._twins: dict[int, int] = {}
 
     def add(self, observation: Observation) -> None:
-        for sample in range(observation.samples):
-            for column in filter(observation.has, self._columns):
+        twins = observation.repeats.twins
+        self._twins |= twins
+        for column in self._reader.columns(observation):
+            for sample in range(0 if column in twins else observation.samples):
                 self._counter.add(column, observation.values(sample, column))
 
     def drain(self) -> Histograms:
-        return Histograms.merged([Histograms(*part) for part in self._counter.drain()])
+        once, times = (
+            Histograms.merged([Histograms(*x) for x in self._counter.drain()]),
+            self._reader.drain(),
+        )
+        counted = Histograms(once.cells, once.counts * times[once.cells // BINS])
+        columns = [self._twins.get(column, column) for column in range(len(times))]
+        return counted.of_tensors(columns) if self._twins else counted
 
 
 STATISTIC: type[Statistic] = Histograms

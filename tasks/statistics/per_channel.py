@@ -21,6 +21,7 @@ from calispan.tasks.core.runs import Channels
 from calispan.tasks.core.statistic import Arrays, Observation, Statistic, Variable
 from calispan.tasks.core.tensors import Tensor
 from calispan.tasks.statistics import fixed_point
+from calispan.tasks.statistics.reader import Reader
 
 _NO_AXIS = -1
 # Below this share of the mean square, subtracting in float64 would lose the variance's digits.
@@ -146,15 +147,24 @@ class _Collector:
         from calispan.tasks.statistics.channel_sums import add_sample  # Numba is slow to import.
 
         self._add_sample, self._axes = add_sample, axes
+        self._reader = Reader(len(axes))
         self._found: list[dict[tuple[int, int], _Figures]] = [{} for _ in axes]
 
     def add(self, observation: Observation) -> None:
-        for sample in range(observation.samples):
-            for column in filter(observation.has, range(len(self._axes))):
+        doubtful = set(observation.doubtful)
+        for column in self._reader.columns(observation):
+            for sample in range(observation.samples):
                 values = as_float32(observation.values(sample, column))
-                self._add(self._found[column], values, self._axes[column])
+                self._add(
+                    self._found[column],
+                    values,
+                    self._axes[column],
+                    (sample, column) not in doubtful,
+                )
 
-    def _add(self, found: dict[tuple[int, int], _Figures], values: NDArray[Any], axis: int) -> None:
+    def _add(
+        self, found: dict[tuple[int, int], _Figures], values: NDArray[Any], axis: int, tame: bool
+    ) -> None:
         shape = values.shape
         axis = axis % len(shape) if -len(shape) <= axis < len(shape) else len(shape) - 1
         layout = (axis, shape[axis] if shape else 1)
@@ -163,10 +173,14 @@ class _Collector:
         if values.size:
             flat = values.ravel()
             flat.flags.writeable = False  # One array type, so one compilation.
-            self._add_sample(flat, math.prod(shape[axis + 1 :]), *found[layout])
+            self._add_sample(flat, math.prod(shape[axis + 1 :]), tame, *found[layout])
 
     def drain(self) -> PerChannel:
         found, self._found = self._found, [{} for _ in self._axes]
+        for each, times in zip(found, self._reader.drain(), strict=True):
+            for figures in each.values() if times > 1 else ():
+                figures.counts[:] *= times
+                figures.digits[:] *= times
         return PerChannel.of_pieces([(axis, x) for (axis, _), x in each.items()] for each in found)
 
 

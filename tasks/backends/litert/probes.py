@@ -1,11 +1,10 @@
 """Insert the operators that reduce each tensor inside the graph, or keep it readable.
 
 A tensor is reduced right after the operator that made it, while it is still in the cache.
-XNNPACK's REDUCE_MIN and REDUCE_MAX can hide a NaN, so a SUM goes with them as a guard.
 """
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,10 +12,14 @@ from ai_edge_litert import schema_py_generated as schema
 
 from calispan.tasks.backends.litert.editor import GraphEditor
 from calispan.tasks.backends.litert.flatbuffer import Op, Type, constant_value, opcode
+from calispan.tasks.backends.reductions import ReductionPlan, Step, is_tame
 
-_REDUCTIONS = (Op.REDUCE_MIN, Op.REDUCE_MAX, Op.SUM)
-# These only move values about, so their output has the extremes of their input.
-_REARRANGING = (Op.RESHAPE, Op.TRANSPOSE, Op.SQUEEZE, Op.EXPAND_DIMS)
+_REARRANGING = {Op.RESHAPE, Op.TRANSPOSE, Op.SQUEEZE, Op.EXPAND_DIMS}
+_STAYING_TAME = {
+    *(Op.CONV_2D, Op.DEPTHWISE_CONV_2D, Op.TRANSPOSE_CONV, Op.FULLY_CONNECTED, Op.BATCH_MATMUL),
+    *(Op.ADD, Op.SUB, Op.MUL, Op.RELU6, Op.PRELU, Op.HARD_SWISH, Op.LOGISTIC, Op.TANH, Op.MEAN),
+    *(Op.MAX_POOL_2D, Op.RESIZE_BILINEAR, Op.RESIZE_NEAREST_NEIGHBOR, Op.PAD, Op.CONCATENATION),
+}
 _MAX_XNNPACK_RANK = 6
 
 
@@ -27,30 +30,61 @@ def expose(tree: Any, indices: Collection[int]) -> None:
     graph.outputs = list(dict.fromkeys([*graph.outputs, *(x for x in made if x in indices)]))
 
 
-def insert_reductions(tree: Any, indices: Sequence[int]) -> int:
-    """Add an output that holds these tensors' minima, then maxima, then sums."""
-    prober = _Prober(GraphEditor(tree))
-    graph, wanted = prober.editor.graph, set(indices)
+def insert_reductions(
+    tree: Any, indices: Sequence[int], suspects: Collection[int]
+) -> tuple[ReductionPlan, int]:
+    """Also gives the new output that holds the results."""
+    plan = ReductionPlan(_steps(tree, set(indices)), indices, suspects)
+    prober = _Prober(GraphEditor(tree), set(plan.guarded))
+    graph, wanted = prober.editor.graph, set(indices).intersection(plan.reduced)
     operators = prober.editor.take_operators()
     for index in sorted(wanted.difference(*(operator.outputs for operator in operators))):
         prober.reduce(index)
     for operator in operators:
         graph.operators.append(operator)
         for index in filter(wanted.__contains__, operator.outputs):
-            if opcode(tree, operator) in _REARRANGING and operator.inputs[0] in prober.results:
-                prober.results[index] = prober.results[operator.inputs[0]]
-            else:
-                prober.reduce(index)
-    scalars = [prober.results[index][row] for row in range(3) for index in indices]
+            prober.reduce(index)
+    rows = enumerate((plan.reduced, plan.reduced, plan.guarded))
+    scalars = [prober.results[index][row] for row, own in rows for index in own]
     options = schema.PackOptionsT(valuesCount=len(scalars))
     graph.outputs.append(prober.editor.apply(Op.PACK, scalars, [len(scalars)], options))
-    return int(graph.outputs[-1])
+    return plan, int(graph.outputs[-1])
+
+
+def _steps(tree: Any, wanted: set[int]) -> dict[Hashable, Step]:
+    graph = tree.subgraphs[0]
+    operators = graph.operators
+    given = sorted(wanted.difference(*(operator.outputs for operator in operators)))
+    steps: dict[Hashable, Step] = {
+        index: Step(steady=constant_value(tree, graph.tensors[index]) is not None)
+        for index in given
+    }
+    for operator in operators:
+        steps |= dict.fromkeys(filter(wanted.__contains__, operator.outputs), _step(tree, operator))
+    return steps
+
+
+def _step(tree: Any, operator: Any) -> Step:
+    code, tensors = opcode(tree, operator), tree.subgraphs[0].tensors
+    if code in _REARRANGING:
+        return Step((operator.inputs[0],), moves=True)
+    if code not in (*_STAYING_TAME, Op.RELU) or tensors[operator.outputs[0]].type != Type.FLOAT32:
+        return Step()
+    given = (x for x in operator.inputs if x >= 0 and tensors[x].type != Type.INT32)
+    values = {index: constant_value(tree, tensors[index]) for index in given}
+    inputs = tuple(index for index, each in values.items() if each is None)
+    # Integer weights are only as tame as their scales.
+    if not inputs or not all(
+        x is None or (x.dtype.kind == "f" and is_tame(x)) for x in values.values()
+    ):
+        return Step()
+    return Step(inputs, True, monotonic=(np.maximum, 0) if code == Op.RELU else None)
 
 
 class _Prober:
-    def __init__(self, editor: GraphEditor) -> None:
-        self.editor = editor
-        self.results: dict[int, list[int]] = {}
+    def __init__(self, editor: GraphEditor, guarded: Collection[Hashable]) -> None:
+        self.editor, self._guarded = editor, guarded
+        self.results: dict[Hashable, list[int]] = {}
         self._axes: dict[int, int] = {}
 
     def reduce(self, index: int) -> None:
@@ -70,9 +104,8 @@ class _Prober:
         if rank not in self._axes:
             self._axes[rank] = editor.constant(range(rank), np.int32)
         inputs = [source, self._axes[rank]]
-        self.results[index] = [
-            editor.apply(code, inputs, [], schema.ReducerOptionsT()) for code in _REDUCTIONS
-        ]
+        codes = [Op.REDUCE_MIN, Op.REDUCE_MAX, *[Op.SUM] * (index in self._guarded)]
+        self.results[index] = [editor.apply(x, inputs, [], schema.ReducerOptionsT()) for x in codes]
 
 
 def _flattened(editor: GraphEditor, index: int) -> int:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from calispan.tasks.backends.litert import flatbuffer
 from calispan.tasks.backends.litert.describe import observed_tensors
 from calispan.tasks.backends.litert.editor import GraphEditor
-from calispan.tasks.backends.litert.flatbuffer import Op, opcode
+from calispan.tasks.backends.litert.flatbuffer import Op, constant_value, opcode
 from calispan.tasks.backends.litert.greeting import without_greeting
 from calispan.tasks.backends.litert.probes import expose, insert_reductions
 from calispan.tasks.backends.litert.running_copy import make_runnable
@@ -23,7 +23,9 @@ from calispan.tasks.backends.litert.subgraphs import (
 )
 from calispan.tasks.backends.litert.weights import load_tree
 from calispan.tasks.backends.protocol import Enter, Probes
+from calispan.tasks.backends.reductions import is_tame
 from calispan.tasks.core.model import Loaded
+from calispan.tasks.core.statistic import Repeats
 
 # State that `reset_all_variables` does not reach. Only a new interpreter forgets it.
 _HIDDEN_STATE = {Op.ASSIGN_VARIABLE, Op.RANDOM_UNIFORM, Op.RANDOM_STANDARD_NORMAL, Op.MULTINOMIAL}
@@ -54,7 +56,16 @@ class LiteRtSession:
             repair_special_values(tree)
         self._exposed = {column: indices[column] for column in probes.exposed}
         expose(tree, {*self._exposed.values(), *(x for *_, given in self._calls for x in given)})
-        self._reductions = insert_reductions(tree, list(indices.values())) if probes.reduce else -1
+        self.repeats = Repeats()
+        if probes.reduce:
+            suspects = {indices[column] for column in probes.suspects}
+            self._plan, self._packed = insert_reductions(tree, list(indices.values()), suspects)
+            self.repeats = self._plan.repeats(indices)
+            stored = ((x, graph.tensors[indices[x]]) for x in self.repeats.steady)
+            arrays = ((column, constant_value(tree, tensor)) for column, tensor in stored)
+            self._wild_weights = {
+                c: x.copy() for c, x in arrays if x is not None and not is_tame(x)
+            }
         GraphEditor(tree).drop_unused_buffers()
         self._running_copy = flatbuffer.serialise(tree)
         self._start()
@@ -97,10 +108,11 @@ class LiteRtSession:
         interpreter.invoke()
 
     def reductions(self) -> NDArray[np.float32]:
-        packed: NDArray[np.float32] = self._interpreter.get_tensor(self._reductions)
-        return packed.reshape(3, -1)
+        return self._plan.completed(self._interpreter.get_tensor(self._packed))
 
     def tensor(self, column: int) -> NDArray[Any]:
+        if column not in self._exposed:
+            return self._wild_weights[column]
         return self._view(self._exposed[column])
 
     def outputs(self) -> list[NDArray[Any]]:

@@ -10,7 +10,8 @@ from onnx import helper
 from calispan.tasks.backends.onnx.external_data import locations
 from calispan.tasks.backends.onnx.inference import FLOATS, infer_types
 from calispan.tasks.backends.onnx.layout import nested
-from calispan.tasks.backends.onnx.protos import lay_out, parse
+from calispan.tasks.backends.onnx.protos import lay_out
+from calispan.tasks.backends.onnx.skeleton import OWN_FILE, skeleton
 from calispan.tasks.backends.weight_files import digest_with, weight_files
 from calispan.tasks.core.errors import listing
 from calispan.tasks.core.model import Model, Subgraph
@@ -20,9 +21,12 @@ _QUANTIZING = ("QuantizeLinear", "DynamicQuantize", "QLinear", "ConvInteger", "M
 
 
 def describe(path: Path, content: bytes) -> Model:
-    proto = parse(content, str(path))
+    file_digest = hashlib.sha256(content).hexdigest()
+    proto = skeleton(content, file_digest, str(path))
     graph, operators = proto.graph, len(proto.graph.node)
-    files = weight_files(path, (entry.value for entry in locations(proto)))
+    files = weight_files(
+        path, (entry.value for entry in locations(proto) if entry.value != OWN_FILE)
+    )
     constants = {tensor.name for tensor in graph.initializer}
     inputs = tuple(_input_spec(value) for value in graph.input if value.name not in constants)
     layout = lay_out(proto, str(path))
@@ -38,7 +42,7 @@ def describe(path: Path, content: bytes) -> Model:
     subgraphs = tuple(
         Subgraph(body.number, body.role, frozenset({0}), body.host.number) for body in layout.bodies
     )
-    file_digest, closed = hashlib.sha256(content).hexdigest(), listing(layout.closed, 20)
+    closed = listing(layout.closed, 20)
     return Model(
         label=str(path),
         path=path.absolute(),

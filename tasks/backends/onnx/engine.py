@@ -18,6 +18,7 @@ def start_session(
     optimise: bool = True,
     files: Mapping[str, bytes] | None = None,
     fuse_qdq: bool = True,
+    probed: bool = False,
 ) -> Any:
     """External data is read from `files`, by their names, or else from the folder."""
     options = onnxruntime.SessionOptions()
@@ -28,6 +29,8 @@ def start_session(
         any(axis.dim_value <= 0 for axis in x.type.tensor_type.shape.dim[1:])
         for x in proto.graph.input
     )
+    if probed:  # By default, reductions would run last, when their tensors have left the cache.
+        options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
     if not optimise:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     key = "session.model_external_initializers_file_folder_path"
@@ -41,7 +44,12 @@ def start_session(
         )
     with runtime_errors():
         return onnxruntime.InferenceSession(
-            proto.SerializeToString(), options, ["CPUExecutionProvider"], enable_fallback=False
+            proto.SerializeToString(),
+            options,
+            ["CPUExecutionProvider"],
+            enable_fallback=False,
+            # It would round differently, and only where a scaled tensor is not being read.
+            disabled_optimizers=["MatMulScaleFusion"] if probed else None,
         )
 
 

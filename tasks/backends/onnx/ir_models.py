@@ -17,7 +17,10 @@ _NAMES_BY_KEY, _MAPS = "calispan_names", "calispan_maps"
 
 def read_model(loaded: Loaded, least_opset: int = 0) -> ir.Model:
     """As laid out. Its large weights are views of the file's bytes."""
-    proto, folder = skeleton(loaded), loaded.model.path.parent
+    proto, folder = (
+        skeleton(loaded.content, loaded.model.file_digest, loaded.model.label),
+        loaded.model.path.parent,
+    )
     names = lay_out(proto, loaded.model.label).values()
     proto = on_opset(proto, least_opset) if least_opset else runnable(proto)
     folder = follow_links(proto, folder) if loaded.model.weight_files else folder

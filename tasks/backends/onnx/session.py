@@ -13,7 +13,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 from numpy.typing import NDArray
-from onnx import TensorProto, helper
+from onnx import helper, numpy_helper
 
 from calispan.tasks.backends.onnx.calls import (
     Call,
@@ -25,15 +25,13 @@ from calispan.tasks.backends.onnx.calls import (
 )
 from calispan.tasks.backends.onnx.engine import runtime_errors, start_session
 from calispan.tasks.backends.onnx.inference import declared_types
+from calispan.tasks.backends.onnx.probes import PACKED, insert_reductions
 from calispan.tasks.backends.onnx.protos import lay_out, parse, runnable
 from calispan.tasks.backends.onnx.skeleton import OWN_FILE, own_extent, skeleton
 from calispan.tasks.backends.protocol import Enter, Probes
+from calispan.tasks.backends.reductions import is_tame
 from calispan.tasks.core.model import Loaded
-
-_REDUCTIONS = ("ReduceMin", "ReduceMax", "ReduceSum")
-# These only move values about, so their output has the extremes of their input.
-_REARRANGING = ("Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten", "Identity")
-_PREFIX = "calispan/"
+from calispan.tasks.core.statistic import Repeats
 
 
 class _RunningCopy:
@@ -45,7 +43,11 @@ class _RunningCopy:
         """A subgraph need not declare its inputs' types, so they are taken from the `example`."""
         model, number = loaded.model, probes.subgraph or 0
         # The runtime cannot take some weights from memory and others from their own files.
-        proto = parse(loaded.content, model.label) if model.weight_files else skeleton(loaded)
+        proto = (
+            parse(loaded.content, model.label)
+            if model.weight_files
+            else skeleton(loaded.content, loaded.model.file_digest, loaded.model.label)
+        )
         layout = lay_out(proto, model.label)
         body, values = layout.bodies[number], layout.values()
         self.inputs, self.own_outputs = inputs_of(body), [x.name for x in body.graph.output]
@@ -62,13 +64,21 @@ class _RunningCopy:
         tensors = {column: model.tensors[column] for column in model.columns_of(number)}
         names = {column: values[tensor.key] for column, tensor in tensors.items()}
         self.halves = [i for i, tensor in enumerate(tensors.values()) if tensor.dtype == "float16"]
+        self.exposed = {column: names[column] for column in probes.exposed}
+        self.repeats = Repeats()
         if probes.reduce:
             dtypes = [(names[column], tensor.dtype) for column, tensor in tensors.items()]
-            flat = dict(zip(names, _insert_reductions(proto, dtypes), strict=True))
-            names = names if probes.shaped else flat
-        self.exposed = {column: names[column] for column in probes.exposed}
+            suspects = {names[column] for column in probes.suspects}
+            flattened = set() if probes.shaped else set(self.exposed.values())
+            self.plan, flat = insert_reductions(proto, loaded.content, dtypes, suspects, flattened)
+            self.exposed = {column: flat.get(name, name) for column, name in self.exposed.items()}
+            self.repeats = self.plan.repeats(names)
+            constants = {x.output[0]: x for x in proto.graph.node if x.op_type == "Constant"}
+            stored = ((x, constants[names[x]].attribute[0].t) for x in self.repeats.steady)
+            arrays = ((column, numpy_helper.to_array(tensor)) for column, tensor in stored)
+            self.wild_weights = {column: x for column, x in arrays if not is_tame(x)}
         passed = (x for call in self.calls for x in chain(call.node.input, *call.captured) if x)
-        wanted = {*self.exposed.values(), *([_PREFIX] * probes.reduce), *passed}
+        wanted = {*self.exposed.values(), *([PACKED] * probes.reduce), *passed}
         listed = [value.name for value in proto.graph.output]
         extra = sorted(wanted - {*listed, *self.inputs})
         proto.graph.output.extend(map(helper.make_empty_tensor_value_info, extra))
@@ -77,7 +87,7 @@ class _RunningCopy:
             {OWN_FILE: loaded.content} if any(map(own_extent, proto.graph.initializer)) else None
         )
         self.engine = start_session(
-            proto, model.path.parent, files=files, fuse_qdq=probes.as_stored
+            proto, model.path.parent, files=files, fuse_qdq=probes.as_stored, probed=probes.reduce
         )
 
 
@@ -115,12 +125,18 @@ class OnnxSession:
         self._results.update(zip(self._copy.outputs, values, strict=True))
 
     def reductions(self) -> NDArray[np.float32]:
-        packed: NDArray[np.float32] = self._results[_PREFIX].reshape(3, -1)
+        packed = self._copy.plan.completed(self._results[PACKED])
         if halves := self._copy.halves:
             packed[:2, halves] = _as_half(packed[:2, halves])
         return packed
 
+    @property
+    def repeats(self) -> Repeats:
+        return self._copy.repeats
+
     def tensor(self, column: int) -> NDArray[Any]:
+        if column not in self._copy.exposed:
+            return self._copy.wild_weights[column]
         values: NDArray[Any] = self._results[self._copy.exposed[column]]
         return _as_half(values) if self._model.tensors[column].dtype == "float16" else values
 
@@ -141,45 +157,3 @@ def _as_half(values: NDArray[Any]) -> NDArray[np.float16]:
     """On a CPU, float16 operators compute in float32, and the cast between them is skipped."""
     with np.errstate(over="ignore"):
         return values.astype(np.float16)
-
-
-def _insert_reductions(proto: Any, tensors: Sequence[tuple[str, str]]) -> list[str]:
-    """Add the output that holds all minima, maxima and sums. `tensors` are names with their types.
-
-    Returns, for each column, a flat float32 tensor with its values. Exposing that one leaves the
-    model's own tensors with the same readers, and so with the same kernels and the same bits.
-    """
-    graph = proto.graph
-    if not any(entry.domain in ("", "ai.onnx") for entry in proto.opset_import):
-        proto.opset_import.append(helper.make_opsetid("", 13))
-    dtypes = dict(tensors)
-    flat: dict[str, str] = {}
-    shape = helper.make_tensor("", TensorProto.INT64, [1], [-1])
-    nodes = [helper.make_node("Constant", [], [f"{_PREFIX}shape"], value=shape)]
-
-    def reduce(name: str) -> None:
-        source, flat[name] = name, f"{_PREFIX}{len(flat)}"
-        if dtypes[name] != "float32":
-            source = f"{flat[name]}/Cast"
-            nodes.append(helper.make_node("Cast", [name], [source], to=TensorProto.FLOAT))
-        nodes.append(helper.make_node("Reshape", [source, f"{_PREFIX}shape"], [flat[name]]))
-        nodes.extend(
-            helper.make_node(op, [flat[name]], [f"{flat[name]}/{op}"]) for op in _REDUCTIONS
-        )
-
-    for value in graph.input:
-        if value.name in dtypes:
-            reduce(value.name)
-    for node in graph.node:
-        nodes.append(node)
-        for name in filter(dtypes.__contains__, node.output):
-            if node.op_type in _REARRANGING and node.input[0] in flat:
-                flat[name] = flat[node.input[0]]
-            else:
-                reduce(name)
-    names = [flat[name] for name, _ in tensors]
-    scalars = [f"{name}/{op}" for op in _REDUCTIONS for name in names]
-    nodes.append(helper.make_node("Concat", scalars, [_PREFIX], axis=0))
-    del graph.node[:]
-    graph.node.extend(nodes)
-    return names

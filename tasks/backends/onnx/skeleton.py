@@ -7,11 +7,9 @@ large initializer is external data that points into the file itself.
 import threading
 from typing import Any
 
-import onnx
 from onnx import external_data_helper
 
 from calispan.tasks.backends.onnx.protos import parse
-from calispan.tasks.core.model import Loaded
 
 OWN_FILE = "calispan-own-file"
 _LARGE_BYTES, _MOST_KEPT, _PROBE_BYTES = 2**16, 8, 64
@@ -19,15 +17,14 @@ _kept: dict[str, bytes] = {}
 _lock = threading.Lock()
 
 
-def skeleton(loaded: Loaded) -> Any:
-    digest = loaded.model.file_digest
+def skeleton(content: bytes, digest: str, label: str) -> Any:
     with _lock:
-        stripped = _kept.pop(digest, None) or _stripped(loaded)
-        if len(stripped) < len(loaded.content) // 4:
+        stripped = _kept.pop(digest, None) or _stripped(content, label)
+        if len(stripped) < len(content) // 4:
             _kept[digest] = stripped
         if len(_kept) > _MOST_KEPT:
             del _kept[next(iter(_kept))]
-    return onnx.load_from_string(stripped)
+    return parse(stripped, label)
 
 
 def own_extent(tensor: Any) -> tuple[int, int] | None:
@@ -38,11 +35,10 @@ def own_extent(tensor: Any) -> tuple[int, int] | None:
     return int(entries["offset"]), int(entries["length"])
 
 
-def _stripped(loaded: Loaded) -> bytes:
-    content, position = loaded.content, 0
+def _stripped(content: bytes, label: str) -> bytes:
     if len(content) < _LARGE_BYTES:
         return content
-    proto = parse(content, loaded.model.label)
+    proto, position = parse(content, label), 0
     for tensor in proto.graph.initializer:
         raw = tensor.raw_data
         start = _find(content, raw, position) if len(raw) >= _LARGE_BYTES else -1
