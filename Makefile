@@ -27,8 +27,7 @@ lint: $(VENV)/.dev
 	PYTHONPATH=src $(BIN)/lint-imports
 
 bench: $(VENV)/.bench
-	$(BIN)/python -m benchmarks.speed
-	$(BIN)/python -m benchmarks.scale
+	for part in limit speed scale large_stores overheads cluster; do $(BIN)/python -m benchmarks.$$part || exit; done
 
 bench-quality: $(VENV)/.bench-quality
 	$(BIN)/python -m benchmarks.quality $(ARGS)

@@ -33,11 +33,6 @@ def same_pairs(runs, folder):
     return _distance(_pairs(runs), np.load(folder / "pairs.npy"))
 
 
-def same_output(runs, folder):
-    output = np.load(folder / "last_output.npy")
-    return _distance(_pairs(runs)[-1, -1], np.array([output.min(), output.max()]))
-
-
 def _same_ranges(runs, folder, **method):
     theirs = json.loads((folder / "ranges.json").read_text())
     ranges, whole = (calispan.estimate_ranges(runs, **options) for options in (method, {}))

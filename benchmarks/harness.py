@@ -28,6 +28,10 @@ class Timings:
         return (max(self.seconds) - min(self.seconds)) / self.median
 
 
+def with_spread(ratios):
+    return f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+
+
 def interleave(jobs, rounds):
     """`jobs` maps a fresh working folder to the arguments of `python` to run there."""
     timings = {folder: Timings() for folder in jobs}

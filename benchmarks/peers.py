@@ -6,7 +6,6 @@ Each imports only what it needs, uses every core, and writes its result to the w
 import json
 import os
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import h5py
@@ -31,43 +30,6 @@ def samples(data, numbers):
 def save(ranges):
     found = {name: [float(np.ravel(end)[0]) for end in ends] for name, ends in ranges.items()}
     Path("ranges.json").write_text(json.dumps(found))
-
-
-def litert(data, count, model):
-    """One single-threaded interpreter per core, which beats one with a thread per core."""
-    from ai_edge_litert.interpreter import Interpreter
-
-    def work(core):
-        interpreter = Interpreter(model, num_threads=1)
-        interpreter.allocate_tensors()
-        (given,), (output,) = interpreter.get_input_details(), interpreter.get_output_details()
-        for (tensor,) in samples(data, range(core, count, CORES)):
-            interpreter.set_tensor(given["index"], tensor)
-            interpreter.invoke()
-        return interpreter.get_tensor(output["index"])
-
-    _on_every_core(work, count)
-
-
-def onnxruntime(data, count, model):
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = 1
-    session = onnxruntime.InferenceSession(model, options)
-    names = [given.name for given in session.get_inputs()]
-
-    def work(core):
-        for tensors in samples(data, range(core, count, CORES)):
-            (output,) = session.run(None, dict(zip(names, tensors, strict=True)))
-        return output
-
-    _on_every_core(work, count)
-
-
-def _on_every_core(work, count):
-    with ThreadPoolExecutor(CORES) as pool:
-        np.save("last_output.npy", list(pool.map(work, range(CORES)))[(count - 1) % CORES])
 
 
 def onert(data, count, model):

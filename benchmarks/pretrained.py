@@ -7,7 +7,6 @@ from pydoc_data.topics import topics
 import numpy as np
 import onnx
 import skimage.data
-from ai_edge_litert import schema_py_generated as schema
 from huggingface_hub import hf_hub_download
 from onnx import TensorProto, helper, numpy_helper
 from PIL import Image
@@ -15,7 +14,6 @@ from safetensors.numpy import load_file
 from tokenizers import Tokenizer
 
 from benchmarks.workloads import cached, write_samples
-from tests.model_builder import ModelBuilder
 
 MINILM = "Xenova/all-MiniLM-L6-v2"
 # The colour photographs that come inside scikit-image's wheel.
@@ -82,29 +80,6 @@ def _build_resnet18(path):
     onnx.save(helper.make_model(graph, opset_imports=opsets, ir_version=9), path)
 
 
-def resnet18_tflite():
-    return cached("resnet18.tflite", _build_resnet18_tflite)
-
-
-def _build_resnet18_tflite(path):
-    """The same layers, for timing: TFLite pads strided ones on one side, so outputs differ."""
-    layers, model = resnet18_layers(), ModelBuilder()
-
-    def conv(x, name, stride=1, activation="NONE"):
-        weights, bias = layers[name]
-        return model.conv(x, weights.transpose(0, 2, 3, 1), bias, stride, activation=activation)
-
-    x = conv(model.input((1, 224, 224, 3)), "conv1", 2, "RELU")
-    pool = schema.Pool2DOptionsT(strideW=2, strideH=2, filterWidth=3, filterHeight=3)
-    x = model.op("MAX_POOL_2D", [x], (1, 56, 56, 64), pool)
-    for block in _BLOCKS:
-        stride = 2 if f"{block}.downsample.0" in layers else 1
-        y = conv(conv(x, f"{block}.conv1", stride, "RELU"), f"{block}.conv2")
-        x = conv(x, f"{block}.downsample.0", 2) if stride == 2 else x
-        x = model.op("ADD", [x, y], options=schema.AddOptionsT(schema.ActivationFunctionType.RELU))
-    model.save(path, [model.dense(model.mean(x, [1, 2]), *layers["fc"])])
-
-
 def crops(size, count, seed, sources=()):
     """Seeded square crops of the photographs, as RGB values from 0 to 255."""
     random = np.random.default_rng(seed)
@@ -129,8 +104,15 @@ def photos(prepare, size, count, seed=0):
     return cached(name, lambda path: write_samples(path, samples))
 
 
-def sentences(start, stop, padding=0):
-    """MiniLM's inputs for a slice of the shuffled sentences of Python's help."""
+def sentences(start, stop, length=None):
+    """MiniLM's inputs for a slice of the shuffled sentences of Python's help.
+
+    With `length`, they are padded or cut to it. Otherwise each keeps its own, up to 64 tokens.
+    """
+
+    def fitted(values):
+        kept = np.array([values[: length or 64]], np.int64)
+        return np.pad(kept, [(0, 0), (0, length - kept.size if length else 0)])
 
     def build(path):
         text = " ".join(" ".join(topics.values()).split())
@@ -141,8 +123,6 @@ def sentences(start, stop, padding=0):
         tokenizer.padding = None
         encoded = tokenizer.compile().encode_batch(found[start:stop])
         parts = ((e.ids, e.attention_mask, e.type_ids) for e in encoded)
-        write_samples(
-            path, ([np.array([[*x, *[0] * padding]], np.int64) for x in p] for p in parts)
-        )
+        write_samples(path, (map(fitted, each) for each in parts))
 
-    return cached(f"sentences-{start}-{stop}-{padding}.h5", build)
+    return cached(f"sentences-{start}-{stop}-{length}.h5", build)

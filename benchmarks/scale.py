@@ -1,30 +1,16 @@
-"""How time and memory grow, and what bounds a large cluster: python -m benchmarks.scale"""
+"""How time and memory grow: python -m benchmarks.scale"""
 
 import shutil
 import tempfile
-import time
 from functools import partial
 from pathlib import Path
 
-import h5py
-import numpy as np
-from dask.distributed import Client
 from playwright.sync_api import sync_playwright
 
-import calispan
 from benchmarks import harness, workloads
 from tests.model_builder import ModelBuilder
 
 ROUNDS = 3
-
-
-def million(path):
-    """ONE's layout, with every sample a link to the first so that it is quick to make."""
-    with h5py.File(path, "w") as file:
-        file["value/0/0"] = np.zeros((1, 32, 32, 3), np.float32)
-        group = file["value"].id
-        for sample in range(1, 1_000_000):
-            group.links.create_hard(b"%d" % sample, group, b"0")
 
 
 def chain(operators, path):
@@ -65,7 +51,7 @@ def single_jobs(scratch):
     runs = workloads.result(100_000, 999, ".zarr")
     jobs = {
         "--help": ["-m", "calispan", "--help"],
-        "Planning 1,000,000 samples": ["-c", script, workloads.cached("million.h5", million)],
+        "Planning 1,000,000 samples": ["-c", script, workloads.repeated((1, 32, 32, 3), 10**6)],
         "Report, 1,000 by 100,000": ["-m", "calispan", "report", str(runs), "-o", "report.html"],
     }
     timings = harness.interleave({scratch / title: job for title, job in jobs.items()}, ROUNDS)
@@ -103,31 +89,8 @@ def _slowest_response(report):
         return page.evaluate(script)
 
 
-def cost_per_task(scratch):
-    """The scheduler runs in this process, so its processor time is the job's serial part."""
-    model = workloads.cached("mobilenet.tflite", workloads.mobilenet)
-    data, seconds = workloads.noise((1, 224, 224, 3), 2000), []
-    with Client(n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None):
-        for chunk_size in (100, 100, 1):  # The first only warms the workers.
-            start = time.process_time()
-            calispan.record(data, model, scratch / "a.zarr", chunk_size=chunk_size, overwrite=True)
-            seconds.append(time.process_time() - start)
-    print(f"Scheduler and client: {1000 * (seconds[2] - seconds[1]) / (2000 - 20):.1f} ms per task")
-
-
-def cost_per_run(scratch):
-    runs = calispan.read_runs(workloads.result(200_000, 100, ".bin"))
-    for suffix, count in ((".bin", 200_000), (".zarr", 200_000), (".h5", 5000)):
-        part, seconds = runs.select(runs=slice(count)), []
-        for _ in range(ROUNDS):
-            start = time.perf_counter()
-            calispan.merge(part, scratch / f"merged{suffix}", overwrite=True)
-            seconds.append(time.perf_counter() - start)
-        print(f"Final merge to {suffix}: {1e6 * np.median(seconds) / count:.1f} us per run of 101")
-
-
 def main():
-    for measure in (growth, single_jobs, cost_per_task, cost_per_run):
+    for measure in (growth, single_jobs):
         with tempfile.TemporaryDirectory() as scratch:
             measure(Path(scratch))
 

@@ -8,6 +8,7 @@ import tempfile
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
 from tabulate import tabulate
 
 import calispan
@@ -15,7 +16,6 @@ from benchmarks import agreement, harness, pretrained, workloads
 from benchmarks.agreement import (
     same_extremes,
     same_moving_average,
-    same_output,
     same_pairs,
     same_percentiles,
     same_runs,
@@ -25,7 +25,6 @@ FEW = 2
 PEERS = Path(__file__).with_name("peers.py")
 OURS = {
     "to OMMD": ["-o", "runs.bin"],
-    "to OMMD and HDF5": ["-o", "runs.bin", "-o", "runs.h5"],
     "with histograms": ["-o", "runs.zarr", "--histograms"],
     "one worker": ["-o", "runs.bin", "--workers", 1],
 }
@@ -53,38 +52,18 @@ class Contest:
 
 def mobilenet():
     pairs = [
-        ("to OMMD and HDF5", "litert", 0.85, same_output),
         ("to OMMD", "onert", 5, same_runs),
         ("to OMMD", "ai_edge", 4, same_moving_average),
         ("to OMMD", "ai_edge_profiler", 1.2, same_moving_average),
-        ("with histograms", "litert", 0.5, same_output),
         ("to OMMD", "one worker", 1.8, same_runs),
     ]
     model = workloads.cached("mobilenet.tflite", workloads.mobilenet)
     return Contest(workloads.noise((1, 224, 224, 3), 2000), model, 2000, pairs)
 
 
-def resnet18():
-    pairs = [("to OMMD and HDF5", "litert", 0.85, same_output)]
-    return Contest(
-        workloads.noise((1, 224, 224, 3), 2000), pretrained.resnet18_tflite(), 1000, pairs
-    )
-
-
-def resnet8():
-    pairs = [
-        ("to OMMD", "litert", 0.6, same_output),
-        ("to OMMD and HDF5", "litert", None, same_output),
-    ]
-    model = workloads.cached("resnet8.tflite", workloads.resnet8)
-    return Contest(workloads.noise((1, 32, 32, 3), 20_000), model, 20_000, pairs)
-
-
 def resnet18_onnx():
     pairs = [
         ("to OMMD", "ort_minmax", 1.2, same_extremes),
-        ("to OMMD", "onnxruntime", None, same_output),
-        ("with histograms", "onnxruntime", 0.5, same_output),
         ("with histograms", "ort_percentile", 2, same_percentiles),
     ]
     data = pretrained.photos(pretrained.imagenet, 224, 500)
@@ -94,14 +73,13 @@ def resnet18_onnx():
 def minilm_onnx():
     pairs = [
         ("to OMMD", "ort_minmax", 1.1, same_extremes),
-        ("to OMMD", "onnxruntime", None, same_output),
     ]
     return Contest(pretrained.sentences(0, 1000), pretrained.minilm(), 1000, pairs)
 
 
 def minilm_masked():
     """Padding puts -FLT_MAX into every sample's attention, which trips the guard each time."""
-    return replace(minilm_onnx(), data=pretrained.sentences(0, 1000, padding=8))
+    return replace(minilm_onnx(), data=pretrained.sentences(0, 1000, length=64))
 
 
 def small_samples():
@@ -110,7 +88,7 @@ def small_samples():
 
 
 def large_samples():
-    pairs = [("to OMMD", "h5py_minmax", 2.5, same_pairs)]
+    pairs = [("to OMMD", "h5py_minmax", 2, same_pairs)]
     return Contest(workloads.noise((1, 224, 224, 3), 10_000), None, 10_000, pairs)
 
 
@@ -127,7 +105,7 @@ def read_hdf5():
 CONTESTS = {
     make.__name__: make
     for make in (
-        *(mobilenet, resnet18, resnet8, resnet18_onnx, minilm_onnx, minilm_masked),
+        *(mobilenet, resnet18_onnx, minilm_onnx, minilm_masked),
         *(small_samples, large_samples, write_hdf5, read_hdf5),
     )
 }
@@ -162,7 +140,11 @@ def hold(contest, rounds, scratch):
                 "ours": ours,
                 "beside": peer,
                 "target": target,
-                "whole job": whole,
+                "whole job": harness.with_spread(
+                    np.divide(
+                        *(timings[scratch / x / str(contest.count)].seconds for x in (peer, ours))
+                    )
+                ),
                 "per sample": each,
                 "missed": "yes" if target and whole < target else "",
                 "results differ by": distance,

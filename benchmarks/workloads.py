@@ -91,3 +91,16 @@ def result(count, operators, suffix):
         calispan.merge(make_runs(-reach, reach), path)
 
     return cached(f"result-{count}-{operators}{suffix}", build)
+
+
+def repeated(shape, count):
+    """A dataset in which every sample is a link to the first, so that it is quick to make."""
+
+    def build(path):
+        with h5py.File(path, "w") as file:
+            file["value/0/0"] = np.zeros(shape, np.float32)
+            group = file["value"].id
+            for sample in range(1, count):
+                group.links.create_hard(b"%d" % sample, group, b"0")
+
+    return cached(f"repeated-{'x'.join(map(str, shape))}-{count}.h5", build)

@@ -19,8 +19,9 @@ from calispan.tasks.core.errors import (
 )
 from calispan.tasks.core.interrupts import check_not_interrupted
 from calispan.tasks.core.statistic import Arrays
+from calispan.tasks.core.threads import in_threads
 from calispan.tasks.formats.saved_parts import SavedParts
-from calispan.tasks.formats.zarr_writing import Spread, in_turn
+from calispan.tasks.formats.zarr_writing import Spread
 from calispan.tasks.storage.paths import is_remote
 
 _MORE_TRIES = 3
@@ -49,11 +50,12 @@ def spread_over(where: Scheduler) -> Spread:
         job = Job("store", "Writing", blocks, 1, partial(_do, work), None, list, unit="chunks")
         execute(job, where)
 
-    return spread if where.is_remote else in_turn
+    return spread if where.is_remote else in_threads
 
 
 def _do(work: Callable[[range], None], _bench: object, _rows: range, chunk: Any) -> Arrays:
-    in_turn(work, chunk)
+    for rows in chunk:
+        work(rows)
     return {}
 
 
@@ -92,7 +94,15 @@ def _try(job: Job[Any], where: Scheduler, progress: bool, saved: SavedParts | No
                 advance(len(waiting.pop(key)))
 
         def compute(root: Key) -> Any:
-            return where.compute(job, graph.tasks, root, list(waiting), finished, shared)
+            if not where.is_remote or root != graph.root:
+                return where.compute(job, graph.tasks, root, list(waiting), finished, shared)
+            watched = graph.milestones(waiting)
+
+            def reached(key: Key) -> None:
+                for chunk in watched[key]:
+                    finished(chunk)
+
+            return where.compute(job, graph.tasks, root, list(watched), reached, shared)
 
         try:
             result = compute(graph.root)

@@ -5,8 +5,9 @@ task whose rows are saved already does nothing, so a worker's death costs only i
 """
 
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from dask.task_spec import List, Task, TaskRef
 from dask.typing import Key
@@ -19,6 +20,8 @@ from calispan.tasks.core.errors import CalispanError
 from calispan.tasks.core.model import Loaded
 from calispan.tasks.core.statistic import Arrays
 from calispan.tasks.formats.saved_parts import SavedParts
+
+_MOST_WATCHED = 1000
 
 
 class JobGraph:
@@ -36,6 +39,7 @@ class JobGraph:
         self.tasks: dict[Key, Any] = {}
         self.chunks: dict[Key, range] = {}
         """The rows that each chunk's task covers."""
+        self._first_merges: dict[Key, Key] = {}
 
         missing = _missing(len(job.rows), done, job.chunk_size)
         self._arguments = dict(
@@ -48,7 +52,7 @@ class JobGraph:
             if send_files or isinstance(m, Loaded)
         ]
         contents = {each.model.file_digest: each.content for each in loaded}
-        self.tasks[self._bench.key] = Task(self._bench.key, Workbench, contents)
+        self.tasks[self._bench.key] = Task(self._bench.key, _Shared.of, job.work, saved, contents)
 
         pieces = sorted([*done, *missing], key=lambda rows: rows.start)
         groups = _groups(pieces, job.merge_width) if job.merge else [[rows] for rows in pieces]
@@ -60,6 +64,18 @@ class JobGraph:
         self.root: Key = f"finish-{self._token}"
         self.tasks[self.root] = Task(self.root, len if saved else job.finish, inputs)
 
+    def milestones(self, chunks: Collection[Key]) -> dict[Key, list[Key]]:
+        """The tasks to watch, each with those of the chunks that are done once it is.
+
+        Hearing of a task costs a cluster a third of what running it does. So where there are many
+        chunks, their merges are watched instead.
+        """
+        merges = self._first_merges if len(chunks) > _MOST_WATCHED else {}
+        found = defaultdict(list)
+        for key in chunks:
+            found[merges.get(key, key)].append(key)
+        return found
+
     def _add(self, pieces: Sequence[range], enclosing: tuple[range, ...]) -> list[TaskRef]:
         """Add the task that gives these pieces as one part, unless that is saved already."""
         job, saved, rows = self._job, self._saved, _span(pieces)
@@ -69,6 +85,7 @@ class JobGraph:
             key = (f"merge-{self._token}", rows.start, rows.stop)
             groups = _groups(pieces, job.merge_width)
             inputs = List(*(ref for group in groups for ref in self._add(group, enclosing)))
+            self._first_merges |= {ref.key: key for ref in inputs.args if ref.key in self.chunks}
             if saved:
                 parts = tuple(map(_span, groups))
                 task = Task(key, _merge_saved, saved, enclosing, job.merge, parts, inputs)
@@ -76,7 +93,7 @@ class JobGraph:
                 task = Task(key, job.merge, inputs)
         elif rows in self._arguments:
             key = (f"{job.name}-{self._token}", rows.start, rows.stop)
-            task = Task(key, _work, saved, enclosing, job.work, self._bench, self._arguments[rows])
+            task = Task(key, _work, self._bench, enclosing, self._arguments[rows])
             self.chunks[key] = rows
         else:
             return []
@@ -84,14 +101,20 @@ class JobGraph:
         return [TaskRef(key)]
 
 
-def _work(
-    saved: SavedParts | None,
-    enclosing: Sequence[range],
-    work: Callable[[Workbench, range, Any], Arrays],
-    bench: Workbench,
-    chunk: Any,
-) -> Arrays | None:
-    rows = enclosing[0]
+class _Shared(NamedTuple):
+    """What every chunk's task needs. As one node, it goes to each worker only once."""
+
+    work: Callable[[Workbench, range, Any], Arrays]
+    saved: SavedParts | None
+    bench: Workbench
+
+    @classmethod
+    def of(cls, work: Any, saved: SavedParts | None, contents: Mapping[str, bytes]) -> "_Shared":
+        return cls(work, saved, Workbench(contents))
+
+
+def _work(shared: _Shared, enclosing: Sequence[range], chunk: Any) -> Arrays | None:
+    (work, saved, bench), rows = shared, enclosing[0]
     if saved and any(map(saved.has, enclosing)):
         return None
     try:

@@ -20,10 +20,10 @@ from calispan.tasks.core.errors import CalispanError, file_errors
 from calispan.tasks.core.recordings import Recording, warn_about_preprocessing
 from calispan.tasks.core.runs import Runs, take_rows
 from calispan.tasks.core.stream import Stream, stream_of
+from calispan.tasks.core.threads import in_threads
 from calispan.tasks.formats.matching import merge_streams
 from calispan.tasks.formats.results import read_stream
 from calispan.tasks.formats.zarr_io import is_store_name
-from calispan.tasks.formats.zarr_writing import in_turn
 from calispan.tasks.storage.paths import as_path, real, stamp
 
 
@@ -64,7 +64,7 @@ def merge_to(
             output.check_finished()
             output.check_replaceable()
         merged = _merged(sources, recover, keep)
-        publication.publish(pending, partial(write_result, merged, in_turn))
+        publication.publish(pending, partial(write_result, merged, in_threads))
     return merged
 
 
@@ -85,10 +85,8 @@ def _token(sources: Sequence[RunsLike], outputs: Sequence[Output]) -> str:
 
     def identity(source: RunsLike) -> object:
         if isinstance(source, Runs):
-            return [
-                hashlib.sha256(np.ascontiguousarray(x).data).digest()
-                for x in (source.minima, source.maxima)
-            ]
+            tables = [np.ascontiguousarray(x).data for x in (source.minima, source.maxima)]
+            return [each.digest() for each in in_threads(hashlib.sha256, tables)]
         path = real(as_path(source))
         with file_errors(source):
             changing = any(str(path) == str(output.target) for output in outputs)

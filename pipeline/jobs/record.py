@@ -28,11 +28,11 @@ from calispan.tasks.core.errors import CalispanError
 from calispan.tasks.core.model import Model
 from calispan.tasks.core.runs import Runs, take_rows
 from calispan.tasks.core.stream import Stream, stream_of
+from calispan.tasks.core.threads import in_threads
 from calispan.tasks.datasets import DataLike, open_dataset
 from calispan.tasks.datasets.dataset import Dataset, unchanged
 from calispan.tasks.formats.results import read_stream
 from calispan.tasks.formats.saved_parts import SavedParts
-from calispan.tasks.formats.zarr_writing import in_turn
 from calispan.tasks.storage.scratch import Scratch
 
 
@@ -114,7 +114,7 @@ def record_to(
         runs = _recorded(stack, planned, where, progress, checkpoint, pending, keep)
         doubts = Doubts(runs.blocks())
         if publication:
-            spread = spread_over(where) if checkpoint and not keep else in_turn
+            spread = spread_over(where) if checkpoint and not keep else in_threads
             publication.publish(pending, partial(write_result, runs, spread))
     doubts.warn_about_values()
     doubts.warn_about_subgraphs(model, "The tensors there are unobserved.")

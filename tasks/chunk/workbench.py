@@ -4,6 +4,7 @@ It is a node of the job's graph. So Dask sends it to each worker once, and drops
 session that it holds, when the job ends in any way.
 """
 
+import threading
 import uuid
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
@@ -20,11 +21,15 @@ class Workbench:
     def __init__(self, contents: Mapping[str, bytes], token: str = "") -> None:
         """`contents` has models by their file's digest. Any other is read from its file."""
         self._contents, self._token = contents, token or uuid.uuid4().hex
+        self._at_hand, self._reading = dict(contents), threading.Lock()
         self._idle: dict[Hashable, list[Any]] = {}
 
     def loaded(self, model: Model) -> Loaded:
-        content = self._contents.get(model.file_digest)
-        return with_content(model) if content is None else Loaded(model, content)
+        digest = model.file_digest
+        with self._reading:
+            if digest not in self._at_hand:
+                self._at_hand[digest] = with_content(model).content
+        return Loaded(model, self._at_hand[digest])
 
     @contextmanager
     def borrowed(self, name: Hashable, build: Callable[[], Tool]) -> Iterator[Tool]:

@@ -21,6 +21,7 @@ from numpy.lib import format as npy
 from numpy.typing import NDArray
 
 from calispan.tasks.core.errors import CalispanError, file_errors
+from calispan.tasks.core.threads import parse_npy
 from calispan.tasks.storage.paths import is_remote, open_binary, read_range, stamp
 
 _ZIP_LOCAL_HEADER = struct.Struct("<26xHH")  # Ends in the lengths of the name and extra fields.
@@ -115,7 +116,7 @@ def _read_from(path: Path, start: int, offset: int, length: int) -> bytes:
 
 def _header(stream: IO[bytes], start: int | None) -> Header:
     first = npy.read_magic(stream) == (1, 0)
-    found = (npy.read_array_header_1_0 if first else npy.read_array_header_2_0)(stream)
+    found = parse_npy(npy.read_array_header_1_0 if first else npy.read_array_header_2_0, stream)
     if found[2].hasobject:
         raise ValueError("it holds Python objects")
     return Header(*found, None if start is None else start + stream.tell())

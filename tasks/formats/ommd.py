@@ -21,7 +21,7 @@ _VERSION = 1
 _HEADER = struct.Struct("<4sII")  # Magic, version, runs.
 _RUN_HEADER = struct.Struct("<II")  # Operator entries, input entries.
 _ENTRY_WORDS = 5  # Model, subgraph, index, min, max.
-_BLOCK_WORDS = 2**22
+_BLOCK_WORDS, _CACHED_WORDS = 2**22, 2**17
 # Runs that share next to no keys would need a table far larger than their file.
 _MAX_CELLS_PER_WORD, _ALWAYS_AFFORDABLE_CELLS = 16, 2**24
 
@@ -164,17 +164,20 @@ def _write_block(runs: Runs, file: BinaryIO) -> None:
     template = np.zeros(2 + _ENTRY_WORDS * len(keys), "<u4")
     for entry, column in zip(template[2:].reshape(-1, _ENTRY_WORDS), order, strict=True):
         entry[:3] = keys[column].model, keys[column].subgraph, keys[column].position
-    step = max(1, _BLOCK_WORDS // len(template))
+    template[:2] = operators, len(keys) - operators
+    step = max(1, _CACHED_WORDS // len(template))
+    blank = np.tile(template, (min(step, len(runs)), 1))
     for start in range(0, len(runs), step):
-        low = runs.minima[start : start + step, order]
-        observed = ~np.isnan(low)
-        block = np.tile(template, (len(low), 1))
-        block[:, 0] = observed[:, :operators].sum(axis=1)
-        block[:, 1] = observed[:, operators:].sum(axis=1)
+        low = runs.minima[start : start + step].take(order, axis=1)
+        block, missing = blank[: len(low)], np.isnan(low)
         block.view("<f4")[:, 5::_ENTRY_WORDS] = low
-        block.view("<f4")[:, 6::_ENTRY_WORDS] = runs.maxima[start : start + step, order]
-        if not observed.all():
-            keep = np.ones(block.shape, bool)
-            keep[:, 2:] = observed.repeat(_ENTRY_WORDS, axis=1)
+        block.view("<f4")[:, 6::_ENTRY_WORDS] = runs.maxima[start : start + step].take(
+            order, axis=1
+        )
+        if missing.any():
+            block, keep = block.copy(), np.ones(block.shape, bool)
+            block[:, 0] = operators - missing[:, :operators].sum(axis=1)
+            block[:, 1] = len(keys) - operators - missing[:, operators:].sum(axis=1)
+            keep[:, 2:] = ~missing.repeat(_ENTRY_WORDS, axis=1)
             block = block[keep]
         file.write(block.data)

@@ -12,6 +12,7 @@ import numpy as np
 
 from calispan.tasks.core.errors import InterruptedJobError, file_errors
 from calispan.tasks.core.statistic import Arrays
+from calispan.tasks.core.threads import parse_npy
 from calispan.tasks.storage.paths import files_under, is_remote, make_folder
 
 _NAME = re.compile(r"(\d+)-(\d+)\.npz")
@@ -93,6 +94,6 @@ def read_arrays(path: Path) -> Arrays | None:
     """None if a machine died before the file reached the disk; the zip's checksums tell."""
     try:
         with io.BytesIO(path.read_bytes()) if is_remote(path) else path.open("rb") as file:
-            return dict(np.load(file))
+            return parse_npy(lambda stream: dict(np.load(stream)), file)
     except (OSError, ValueError, EOFError, zipfile.BadZipFile):
         return None

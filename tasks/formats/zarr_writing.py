@@ -11,6 +11,7 @@ from calispan.tasks.core.errors import file_errors
 from calispan.tasks.core.runs import ORIGINS, Runs
 from calispan.tasks.core.statistic import Variable
 from calispan.tasks.core.stream import Stream, block_rows, rows_of
+from calispan.tasks.core.threads import in_threads
 from calispan.tasks.formats.matching import merge_streams
 from calispan.tasks.formats.zarr_io import write_group
 from calispan.tasks.formats.zarr_store import BY_RUN, TENSOR_COLUMNS, VERSION, Stored
@@ -19,20 +20,15 @@ from calispan.tasks.storage.paths import for_zarr
 GROWS = "grows"
 """The attribute that marks a staged store as holding only what is new."""
 _CELLS_PER_CHUNK = 2**21
-Spread = Callable[[Callable[[range], None], Sequence[range]], None]
+Spread = Callable[[Callable[[range], None], Sequence[range]], object]
 """Calls the function on each of these blocks of rows, wherever it likes."""
 
 
-def in_turn(work: Callable[[range], None], blocks: Sequence[range]) -> None:
-    for rows in blocks:
-        work(rows)
-
-
-def write(runs: Stream, path: Path, spread: Spread = in_turn) -> None:
+def write(runs: Stream, path: Path, spread: Spread = in_threads) -> None:
     write_group(path, write_arrays(runs, path, spread))
 
 
-def append(runs: Stream, existing: Path, path: Path, spread: Spread = in_turn) -> None:
+def append(runs: Stream, existing: Path, path: Path, spread: Spread = in_threads) -> None:
     """A store with other columns, or with chunks of another height, is written out anew."""
     stored = Stored(existing)
     joined = merge_streams([stored.stream(), runs], [str(existing), "this job"])
@@ -46,7 +42,7 @@ def append(runs: Stream, existing: Path, path: Path, spread: Spread = in_turn) -
 
 
 def write_arrays(
-    runs: Stream, path: Path, spread: Spread = in_turn, start: int | None = None
+    runs: Stream, path: Path, spread: Spread = in_threads, start: int | None = None
 ) -> dict[str, Any]:
     """Returns the root attributes that make them count. With `start`, only from that row on."""
     head, coordinates = runs.head, [*ORIGINS, *TENSOR_COLUMNS]
@@ -100,7 +96,10 @@ def _storable(values: Any) -> Any:
     """File names need not be valid UTF-8."""
     if values.dtype != object:
         return values
-    clean = {x: x.encode(errors="backslashreplace").decode() for x in set(values)}
+    distinct = set(values.tolist())
+    if all(map(str.isascii, distinct)):
+        return values
+    clean = {x: x.encode(errors="backslashreplace").decode() for x in distinct}
     return np.array(list(map(clean.get, values)), object)
 
 

@@ -4,6 +4,7 @@ import errno
 import os
 from pathlib import Path
 
+from calispan.tasks.core.threads import in_threads
 from calispan.tasks.storage.paths import copy_file, files_under, is_remote, make_folder
 
 # Some network and user-space file systems cannot flush a folder, or anything.
@@ -26,8 +27,7 @@ def flush(path: Path) -> None:
 
 def flush_all(path: Path) -> None:
     if not is_remote(path):
-        for file in path.rglob("*") if path.is_dir() else [path]:
-            flush(file)
+        in_threads(flush, list(path.rglob("*")) if path.is_dir() else [path])
 
 
 def write_whole(path: Path, content: bytes) -> None:

@@ -1,5 +1,7 @@
 """The command line works a block at a time, and gives what the whole table in memory does."""
 
+import ast
+import itertools
 import json
 from pathlib import Path
 
@@ -7,6 +9,7 @@ import numpy as np
 import pytest
 
 import calispan
+from calispan.pipeline.execution import graph
 from calispan.pipeline.jobs import plan
 from calispan.tasks.core import stream
 from calispan.tasks.methods import METHODS, streaming
@@ -52,3 +55,29 @@ def test_every_method():
             calispan.estimate_ranges(x, method=method, exclude=exclude) for x in ("r.zarr", runs)
         )
         assert (ours.rows(), ours.runs) == (wanted.rows(), wanted.runs)
+
+
+def test_a_header_that_python_fails_to_parse_once_is_read_again(monkeypatch):
+    samples = np.arange(24, dtype=np.float32).reshape(6, 4)
+    Path("data").mkdir()
+    for number, sample in enumerate(samples):
+        np.save(f"data/{number}.npy", sample)
+    calls, parse = itertools.count(), ast.literal_eval
+
+    def flaky(text):
+        if next(calls) % 7 == 0:
+            raise SystemError("AST constructor recursion depth mismatch")
+        return parse(text)
+
+    monkeypatch.setattr(ast, "literal_eval", flaky)
+    runs = calispan.record("data", None, "runs.zarr", chunk_size=1, scheduler="sync")
+    assert runs.maxima[:, 0].tolist() == samples.max(axis=1).tolist()
+    assert next(calls) > 21
+
+
+def test_progress_counts_every_chunk_when_only_merges_are_watched(monkeypatch):
+    monkeypatch.setattr(graph, "_MOST_WATCHED", 10)
+    made = graph.JobGraph(calispan.plan(np.ones((100, 2), np.float32), chunk_size=1).job, True)
+    watched = made.milestones(made.chunks)
+    assert len(watched) == 7 and set(watched) <= set(made.tasks)
+    assert sorted(key for keys in watched.values() for key in keys) == sorted(made.chunks)
