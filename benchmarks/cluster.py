@@ -1,7 +1,8 @@
 """What a cluster costs: python -m benchmarks.cluster [--workers 100] [--samples 1000000]
 
 The scheduler, the workers, the graph, the checkpoint and the outputs are real. Inference is
-SIMULATED: a task waits for as long as MobileNet would take on one core, and reads no data.
+SIMULATED: a task waits for as long as MobileNet would take on one core, and reads no data. The
+model that is sent has as many tensors but no weights, since all workers share one process here.
 """
 
 import argparse
@@ -65,6 +66,7 @@ def main():
     data = workloads.repeated(SHAPE, arguments.samples)
     one_core = limit.bare_settings(model)[0][:1]
     seconds = min(limit.bare_seconds(one_core, [[np.ones(SHAPE, "f4")]] * 50) for _ in range(3))
+    model = workloads.cached("chain-224.tflite", partial(workloads.chain, 30, shape=SHAPE))
     from benchmarks.cluster import simulated_chunk as importable  # Workers cannot find __main__.
 
     with (

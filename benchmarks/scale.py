@@ -8,17 +8,8 @@ from pathlib import Path
 from playwright.sync_api import sync_playwright
 
 from benchmarks import harness, workloads
-from tests.model_builder import ModelBuilder
 
 ROUNDS = 3
-
-
-def chain(operators, path):
-    model = ModelBuilder()
-    x = model.input((1, 32, 32, 3))
-    for _ in range(operators):
-        x = model.op("MUL", [x, model.constant([-1])])
-    model.save(path, [x])
 
 
 def record(data, model, count):
@@ -41,7 +32,9 @@ def growth(scratch):
     jobs = (record(data, model, count) for count in (700, 7000))
     tenfold("MobileNet, 700 and 7,000 samples", *jobs, scratch)
     data = workloads.noise((1, 32, 32, 3), 20_000)
-    models = (workloads.cached(f"chain-{n}.tflite", partial(chain, n)) for n in (300, 3000))
+    models = (
+        workloads.cached(f"chain-{n}.tflite", partial(workloads.chain, n)) for n in (300, 3000)
+    )
     jobs = (record(data, model, 3000) for model in models)
     tenfold("A chain, 300 and 3,000 operators", *jobs, scratch)
 

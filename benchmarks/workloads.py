@@ -64,6 +64,14 @@ def resnet8(path):
     model.save(path, [_classify(model, random, x, 10)])
 
 
+def chain(operators, path, shape=(1, 32, 32, 3)):
+    model = ModelBuilder()
+    x = model.input(shape)
+    for _ in range(operators):
+        x = model.op("MUL", [x, model.constant([-1])])
+    model.save(path, [x])
+
+
 def write_samples(path, samples):
     """ONE's calibration HDF5, from one list of tensors per sample."""
     with h5py.File(path, "w") as file:

@@ -19,6 +19,7 @@ from calispan.tasks.datasets.python_data import IndexedSource
 # Enough chunks that workers finish together, and small enough that losing one costs little.
 _CHUNKS_PER_WORKER = 16
 _MAX_CHUNK_BYTES = 64 * 2**20
+_TIMES_IF_STREAMED = 4  # Such a chunk is never in memory at once, and fewer tasks cost less.
 _MAX_SAMPLES_WITH_MODEL, _MAX_SAMPLES_WITHOUT = 256, 4096
 _PROCESSES_FROM_SAMPLES = 10_000  # Where they repay their start-up.
 _SMALL_SAMPLE_BYTES = 64 * 1024
@@ -27,7 +28,10 @@ _SMALL_SAMPLE_BYTES = 64 * 1024
 def default_chunk_size(dataset: Dataset, workers: int | None, runs_model: bool) -> int:
     balanced = math.ceil(len(dataset) / (count_workers(workers) * _CHUNKS_PER_WORKER))
     most = _MAX_SAMPLES_WITH_MODEL if runs_model else _MAX_SAMPLES_WITHOUT
-    return max(1, min(balanced, most, _MAX_CHUNK_BYTES // (1 + dataset.sample_bytes)))
+    fitting = _MAX_CHUNK_BYTES // (1 + dataset.sample_bytes)
+    if isinstance(dataset.source, OneHdf5Source) and runs_model:
+        fitting *= _TIMES_IF_STREAMED
+    return max(1, min(balanced, most, fitting))
 
 
 def threads_would_queue(dataset: Dataset) -> bool:
