@@ -10,7 +10,7 @@ demo: $(VENV)/.plain
 	$(BIN)/calispan demo
 
 test: $(VENV)/.dev
-	$(BIN)/pytest -n auto
+	$(BIN)/pytest -n auto --dist worksteal
 
 # Every direct dependency at the lowest version that pyproject.toml allows.
 test-lowest: $(VENV)/.dev
@@ -18,7 +18,7 @@ test-lowest: $(VENV)/.dev
 	$(BIN)/python scripts/lowest_versions.py > $(VENV)/lowest.txt
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(VENV)/lowest
 	$(BIN)/uv pip install --quiet --python $(VENV)/lowest --constraint $(VENV)/lowest.txt --editable '.[dev]'
-	$(VENV)/lowest/bin/pytest -n auto $(ARGS)
+	$(VENV)/lowest/bin/pytest -n auto --dist worksteal $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -20,7 +20,7 @@ from dask.distributed import Client
 
 import calispan
 
-ROOT, ROUNDS, TASKS = Path(__file__).parent.parent, 1, 2000
+ROOT, ROUNDS, TASKS = Path(__file__).parent.parent, 3, 2000
 
 
 def measure(model, data, runs):

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -14,8 +15,9 @@ from PIL import Image
 import calispan
 from tests.helpers import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-RUNNERS = {"sh": ["bash", "-euc"], "python": [sys.executable, "-c"]}
+SAMPLES = 120
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+WARNING = "^warning: (?!On this processor)"
 
 
 def examples(page):
@@ -24,25 +26,37 @@ def examples(page):
 
 @pytest.fixture(scope="module")
 def demo_folder(tmp_path_factory):
-    """The demo's files, and its first images as `photos/`."""
+    """The demo's files, and its first images as `photos/`. Fewer samples keep it quick."""
     folder = tmp_path_factory.mktemp("demo")
     calispan.demo(folder)
     (folder / "photos").mkdir()
     for number, image in enumerate(calispan.lazy_array(folder / "calib.h5")[:60].compute()):
         pixels = np.round(image.squeeze() * 255).astype(np.uint8)
         Image.fromarray(pixels).save(folder / f"photos/{number}.png")
+    fewer = calispan.open_dataset(folder / "calib.h5", limit=SAMPLES)
+    calispan.write_dataset(fewer, None, folder / "fewer.h5")
+    (folder / "fewer.h5").replace(folder / "calib.h5")
+    labels = (folder / "labels.txt").read_text().splitlines(keepends=True)
+    (folder / "labels.txt").write_text("".join(labels[:SAMPLES]))
     return folder
 
 
+@pytest.mark.filterwarnings("ignore:On this processor")
 @pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
-def test_the_examples_run(page, demo_folder, monkeypatch):
-    given = "photos" if page.name == "README.md" else "."  # The README makes its own demo.
-    shutil.copytree(demo_folder / given, given, dirs_exist_ok=True)
+def test_the_examples_run(page, demo_folder, cli, monkeypatch):
+    if page.name != "README.md":  # It makes its own demo.
+        shutil.copytree(demo_folder, ".", dirs_exist_ok=True)
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
     for language, code in examples(page):
-        done = subprocess.run([*RUNNERS[language], code], capture_output=True, text=True)
-        assert done.returncode == 0, f"{code}\n{done.stderr}"
-        assert not re.search("(^warning|CalispanWarning): (?!On this processor)", done.stderr, re.M)
+        if language == "python":
+            exec(code, {})
+        elif all(line.startswith("calispan ") for line in code.splitlines()):
+            for line in code.splitlines():  # In this process, which spares each its imports.
+                assert not re.search(WARNING, cli(*shlex.split(line)[1:]).err, re.M)
+        else:
+            done = subprocess.run(["bash", "-euc", code], capture_output=True, text=True)
+            assert done.returncode == 0, f"{code}\n{done.stderr}"
+            assert not re.search(WARNING, done.stderr, re.M)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

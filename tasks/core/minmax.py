@@ -49,8 +49,10 @@ def quick_extremes(block: NDArray[Any]) -> NDArray[np.float32]:
 
 def untrusted(reductions: NDArray[np.float32]) -> list[int]:
     """The columns of minima, maxima and perhaps sums that met a value that is not tame, or none."""
-    trusted = np.abs(reductions) < _LIMITS[: len(reductions)]
-    return [] if trusted.all() else list(np.flatnonzero(~trusted.all(axis=0)).tolist())
+    magnitudes = np.abs(reductions)
+    if np.maximum.reduce(magnitudes, axis=None, initial=0) < TAME_BELOW:
+        return []
+    return list(np.flatnonzero(~(magnitudes < _LIMITS[: len(reductions)]).all(axis=0)).tolist())
 
 
 def as_float32(values: NDArray[Any]) -> NDArray[np.float32]:

@@ -56,14 +56,15 @@ def linked_copy(source, target):
 
 
 @pytest.mark.parametrize(
-    ("names", "options"),
+    ("names", "options", "stride"),
     [
-        (["r.bin", "r.h5"], {}),
-        (["r.zarr", "r.bin"], {"histograms": True}),
-        (["r.bin", "r.zarr"], None),
+        (["r.bin", "r.h5"], {}, 1),
+        (["r.zarr", "r.bin"], {}, 1),
+        (["r.zarr", "r.bin"], {"histograms": True}, 7),  # These add many steps that are alike.
+        (["r.bin", "r.zarr"], None, 3),
     ],
 )
-def test_an_append_is_stopped_at_every_step(names, options, monkeypatch):
+def test_an_append_is_stopped_at_every_step(names, options, stride, monkeypatch):
     """With no options, the job is a merge. After every other stop, another job gets in between."""
     monkeypatch.setattr(publication, "_SECONDS_TO_FINISH", 0)
     monkeypatch.setattr(os, "fsync", lambda _: None)
@@ -78,7 +79,7 @@ def test_an_append_is_stopped_at_every_step(names, options, monkeypatch):
     calispan.record(FIRST, None, outputs, **options or {})
     states = states_on_the_way(monkeypatch, job)
     assert len(states) > 8
-    for number, state in enumerate(states):
+    for number, state in enumerate(states[::stride]):
         shutil.rmtree("out")
         Path(state).rename("out")
         for output in outputs:

@@ -113,3 +113,12 @@ def test_both_results_have_the_reports_plots_even_when_pickled(cnn, calib):
         compared.plot_steps()
     with refused("web page"):
         calispan.quantize(calib, cnn, "other.tflite", report="q.txt")
+
+
+@pytest.mark.filterwarnings("error")
+def test_every_plot_of_a_diagnosis_is_a_figure(runs):
+    found = calispan.diagnose(runs, against=runs.select(runs=slice(50, None)))
+    plots = found.plot_outliers(), found.plot_depth(), found.plot_convergence(), found.plot_drift()
+    assert all(plot._repr_png_().startswith(b"\x89PNG") for plot in plots)
+    _, odd = found.plot_extremes("op_0").axes[0].collections
+    assert odd.get_offsets().tolist() == [[42, runs.minima[42, 1]], [42, runs.maxima[42, 1]]]

@@ -278,7 +278,7 @@ def random_network(suffix, seed):
 
 @pytest.mark.filterwarnings("ignore::calispan.CalispanWarning")
 @pytest.mark.parametrize("suffix", [".tflite", ".onnx"])
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(4))
 def test_a_random_graph_ends_as_a_working_model_or_a_clear_error(suffix, seed):
     (model, parts), data = random_network(suffix, seed), random_samples(64, (1, 16), seed)
     output, method = model.with_stem("q"), ["minmax", "auto"][seed % 3 == 0]

@@ -14,7 +14,7 @@ from ai_edge_litert import schema_py_generated as schema
 
 import calispan
 from calispan.pipeline.execution import graph
-from calispan.pipeline.jobs.quantize import speed
+from calispan.pipeline.jobs import timing
 from calispan.pipeline.jobs.quantize.tuner import Tuner
 from tests import models
 from tests.deployed import constants, infer, sqnr
@@ -101,9 +101,9 @@ def test_the_tuned_float_model_gives_the_same_and_comes_with_ranges(net, samples
 def test_a_slower_model_is_written_with_a_warning(net, samples, monkeypatch):
     """The clock says that each run of the float model takes 1 ms, and of the other 2 ms."""
     ticks = (0.003 * turn + offset for turn in count() for offset in (0, 0.001, 0.001, 0.003))
-    monkeypatch.setattr(speed, "_MOST_RUNS", 3)
+    monkeypatch.setattr(timing, "_MOST_RUNS", 3)
     clock = iter([0, *(next(ticks) for _ in range(12))])
-    monkeypatch.setattr(speed, "time", type("Clock", (), {"perf_counter": clock.__next__}))
+    monkeypatch.setattr(timing, "time", type("Clock", (), {"perf_counter": clock.__next__}))
     with warned("0.50 times its speed"):
         result = calispan.quantize(
             samples, net.save(net.dense("x", "y")), f"q{net.suffix}", method="minmax"
