@@ -23,7 +23,7 @@ from tabulate import tabulate
 import calispan
 from benchmarks import harness, mediapipe, pretrained, workloads
 
-CORES, FEW, IN_MEMORY = len(os.sched_getaffinity(0)), 8, 256
+CORES, FEW, IN_MEMORY = len(os.sched_getaffinity(0)), 8, 128
 JOBS = {"extremes": {}, "histograms": {"histograms": True}, "per channel": {"per_channel": True}}
 
 
@@ -102,11 +102,14 @@ def per_sample(name, rounds, folder):
     path, data = WORKLOADS[name]()
     model = calispan.load_model(path)
     dataset = calispan.open_dataset(data, model)
-    chosen = dataset.samples[:: max(1, len(dataset) // IN_MEMORY)]
+    chosen = dataset.samples[:: -(-len(dataset) // IN_MEMORY)]
     samples = [sample.tensors for sample in dataset.chunk(chosen).load()]
-    runners = min(
-        bare_settings(path), key=lambda x: min(bare_seconds(x, samples[:64]) for _ in "12")
-    )
+    settings = bare_settings(path)
+
+    def limit_now():
+        return min(bare_seconds(runners, samples) for runners in settings)
+
+    limit_now()
     for options in JOBS.values():  # Imports and compiles what each needs.
         calispan.record(
             calispan.open_dataset(dataset, limit=FEW),
@@ -115,13 +118,13 @@ def per_sample(name, rounds, folder):
             overwrite=True,
             **options,
         )
-    ratios, limits = {job: [] for job in JOBS}, [bare_seconds(runners, samples)]
+    ratios, limits = {job: [] for job in JOBS}, [limit_now()]
     for _ in range(rounds):
         for job, options in JOBS.items():
             ours = our_seconds(model, dataset, options, folder)
-            limits.append(bare_seconds(runners, samples))
+            limits.append(limit_now())
             ratios[job].append(np.mean(limits[-2:]) / ours)
-    limit = f"{1000 * statistics.median(limits):.2f} ({len(runners)} at a time)"
+    limit = f"{1000 * statistics.median(limits):.2f}"
     return {
         "workload": name,
         "limit, ms": limit,

@@ -17,7 +17,7 @@ from calispan.tasks.datasets.one_hdf5 import OneHdf5Source
 from calispan.tasks.datasets.python_data import IndexedSource
 
 # Enough chunks that workers finish together, and small enough that losing one costs little.
-_CHUNKS_PER_WORKER = 16
+_CHUNKS_PER_WORKER, _CHUNKS_PER_WORKER_WITH_TOTALS = 16, 4
 _MAX_CHUNK_BYTES = 64 * 2**20
 _TIMES_IF_STREAMED = 4  # Such a chunk is never in memory at once, and fewer tasks cost less.
 _MAX_SAMPLES_WITH_MODEL, _MAX_SAMPLES_WITHOUT = 256, 4096
@@ -25,8 +25,12 @@ _PROCESSES_FROM_SAMPLES = 10_000  # Where they repay their start-up.
 _SMALL_SAMPLE_BYTES = 64 * 1024
 
 
-def default_chunk_size(dataset: Dataset, workers: int | None, runs_model: bool) -> int:
-    balanced = math.ceil(len(dataset) / (count_workers(workers) * _CHUNKS_PER_WORKER))
+def default_chunk_size(
+    dataset: Dataset, workers: int | None, runs_model: bool, totals: bool = False
+) -> int:
+    """With `totals`, such as histograms, each chunk has a large result to save and to merge."""
+    each = _CHUNKS_PER_WORKER_WITH_TOTALS if totals else _CHUNKS_PER_WORKER
+    balanced = math.ceil(len(dataset) / (count_workers(workers) * each))
     most = _MAX_SAMPLES_WITH_MODEL if runs_model else _MAX_SAMPLES_WITHOUT
     fitting = _MAX_CHUNK_BYTES // (1 + dataset.sample_bytes)
     if isinstance(dataset.source, OneHdf5Source) and runs_model:

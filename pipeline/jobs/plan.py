@@ -136,6 +136,8 @@ def plan(
             f"{dataset.source.label}: has no float input to record. "
             "Give --model to record the tensors that it computes."
         )
-    chunk_size = chunk_size or default_chunk_size(dataset, workers, bool(loaded))
+    chunk_size = chunk_size or default_chunk_size(
+        dataset, workers, bool(loaded), histograms or per_channel
+    )
     asked = {"histograms": histograms, "per_channel": per_channel}
     return Plan(dataset, loaded, chunk_size, tuple(name for name in asked if asked[name]))

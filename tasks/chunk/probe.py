@@ -15,6 +15,7 @@ from calispan.tasks.core.statistic import Observation
 
 # After this many rebuilds, the exact session suspects every tensor and is never built again.
 _MAX_REBUILDS = 3
+_CLEAN_TO_GO_BACK = 16
 
 Sink = Callable[[Observation], None]
 
@@ -48,7 +49,7 @@ class _SubgraphProbe:
 
     Both reduce in the graph, so a clean sample's result is the same from either. The exact one
     has the tensors that tripped so far as suspects, and lets NumPy read them. It stays in use until
-    a sample is clean, so a model whose mask trips on every sample is not run twice.
+    many samples in a row are clean, so a model whose mask trips often is seldom run twice.
     """
 
     def __init__(self, loaded: Loaded, expose_all: bool, shaped: bool, subgraph: int) -> None:
@@ -59,7 +60,7 @@ class _SubgraphProbe:
             exposed, bool(self._columns), shaped=shaped, subgraph=subgraph, calls=True
         )
         self._fast = self._exact = self._current = self.last = open_session(loaded, self._probes)
-        self._rebuilds = 0
+        self._rebuilds = self._clean_in_a_row = 0
 
     def observe(self, inputs: Sequence[NDArray[Any]]) -> Observation:
         while True:
@@ -69,7 +70,11 @@ class _SubgraphProbe:
             tripped = [self._columns[place] for place in untrusted(reductions)]
             # What reads wild weights has its guard from the start.
             wild = [column for column in tripped if column not in session.repeats.steady]
-            self._current = self._exposing(wild) if wild else self._fast
+            self._clean_in_a_row = 0 if wild else self._clean_in_a_row + 1
+            if wild:
+                self._current = self._exposing(wild)
+            elif self._clean_in_a_row >= _CLEAN_TO_GO_BACK:
+                self._current = self._fast
             if not wild or self._current is session:
                 doubtful = [(0, column) for column in tripped]
                 return Observation(
