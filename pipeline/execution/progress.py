@@ -15,7 +15,7 @@ def show_progress(
     """Yield a function that takes how many more are done."""
     if not enabled:
         yield lambda count: None
-    elif sys.stderr.isatty() or "ipykernel" in sys.modules:
+    elif sys.stderr.isatty() or type(sys.stderr).__module__.startswith("ipykernel"):
         from tqdm import tqdm
 
         with tqdm(desc=verb, total=total, initial=done, unit=f" {unit}", leave=False) as bar:
