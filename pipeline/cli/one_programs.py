@@ -1,8 +1,7 @@
-"""Drop-in replacements for ONE's record-minmax and minmax-embedder. See docs/one.md."""
+"""Drop-in replacements for ONE's record-minmax and minmax-embedder."""
 
 from __future__ import annotations
 
-from pathlib import Path
 from typing import Any
 
 import click
@@ -11,6 +10,7 @@ import calispan
 from calispan.pipeline.cli import options
 from calispan.pipeline.cli.console import print_line, run_program
 from calispan.tasks.core.errors import CalispanError, plural, warn
+from calispan.tasks.storage.paths import as_path, is_folder
 
 _USAGE_ERROR = 255
 _RANDOM_RECORDS = 3
@@ -44,7 +44,7 @@ def record_minmax(input_model: str, input_data: str | None, mode: str, **flags: 
     model = calispan.load_model(input_model)
     if input_data is None:
         warn("No --input_data: calibrating on random data, which gives poor accuracy.")
-    elif flags["input_data_format"].startswith("dir") and not Path(input_data).is_dir():
+    elif flags["input_data_format"].startswith("dir") and not is_folder(as_path(input_data)):
         raise CalispanError(f"{input_data}: not a directory. Check --input_data_format.")
     data = _random_records(model) if input_data is None else input_data
     runs = calispan.record(data, model, workers=flags["num_threads"], progress=True)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import time
-from pathlib import Path
 from typing import Any
 
 import click
@@ -14,6 +13,7 @@ from calispan.pipeline.cli.console import print_json, print_line, print_table
 from calispan.tasks.core.errors import plural
 from calispan.tasks.formats.zarr_io import is_store_name
 from calispan.tasks.statistics import OPTIONAL, flag_for
+from calispan.tasks.storage.paths import as_path
 
 
 @click.command()
@@ -122,7 +122,7 @@ def inspect(file: str, model: str | None, as_json: bool, **others: Any) -> None:
 def demo(folder: str) -> None:
     """Calibrate a small bundled model, and leave the files in DIR."""
     runs = calispan.demo(folder, progress=True)
-    path = Path(folder)
+    path = as_path(folder)
     print_table(calispan.inspect(path / "minmax.bin", path / "fashion.tflite")["tensors"])
     click.echo()
     print_line(f"Calibrated on {len(runs)} Fashion-MNIST images. The files are in {folder}.")

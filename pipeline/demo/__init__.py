@@ -14,6 +14,7 @@ from calispan.tasks.core.errors import CalispanError, file_errors
 from calispan.tasks.core.runs import Runs
 from calispan.tasks.datasets import one_hdf5
 from calispan.tasks.datasets.source import Sample
+from calispan.tasks.storage.paths import as_path, make_folder
 
 _MODEL, _DATASET, _LABELS, _REPORT = "fashion.tflite", "calib.h5", "labels.txt", "report.html"
 _RESULTS = ("minmax.bin", "minmax.h5", "minmax.zarr")
@@ -26,7 +27,7 @@ def demo(folder: PathArg = "calispan-demo", *, progress: bool = False) -> Runs:
         folder: Where the files go. Only the demo's own are replaced.
         progress: Show progress on standard error.
     """
-    folder = Path(folder)
+    folder = as_path(folder)
     model = (files(__name__) / _MODEL).read_bytes()
     with (files(__name__) / "fashion_samples.npz").open("rb") as file:
         bundled = dict(np.load(file))
@@ -52,7 +53,7 @@ def demo(folder: PathArg = "calispan-demo", *, progress: bool = False) -> Runs:
 def _claim(folder: Path, model: bytes) -> None:
     """The demo replaces its own files, which it knows by the model beside them, and no others."""
     with file_errors(folder, "write"):
-        folder.mkdir(parents=True, exist_ok=True)
+        make_folder(folder)
         if (folder / _MODEL).is_file() and (folder / _MODEL).read_bytes() == model:
             return
     for name in (_MODEL, _DATASET, _LABELS, _REPORT, *_RESULTS):

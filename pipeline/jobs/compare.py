@@ -15,7 +15,7 @@ from calispan.pipeline.jobs.screening import without_bad_samples
 from calispan.pipeline.jobs.timing import measure_speed
 from calispan.pipeline.publishing.outputs import PathArg, checked_output, job_inputs
 from calispan.pipeline.publishing.publish import publish_bytes
-from calispan.pipeline.report.account import Account, activations
+from calispan.pipeline.report.account import Account, activations, target_flags
 from calispan.pipeline.report.model_charts import ModelPlots
 from calispan.pipeline.report.model_page import model_page
 from calispan.pipeline.report.page import check_page_name
@@ -159,6 +159,7 @@ def compare(
         else None,
         exceptions=_raised(model, quantized, followed) if target else (),
         shortfalls=goal.shortfalls(scores),
+        target_flags=target_flags(followed) if followed else (),
     )
     if target:
         publish_bytes({target: model_page(account)})

@@ -2,6 +2,7 @@
 
 import time
 
+from calispan.pipeline.report.account import SLOWER
 from calispan.tasks.backends import backend_for, open_session
 from calispan.tasks.backends.protocol import Probes
 from calispan.tasks.core.errors import warn
@@ -9,8 +10,7 @@ from calispan.tasks.core.model import Loaded
 from calispan.tasks.datasets.dataset import Dataset
 
 _FEWEST_RUNS, _MOST_RUNS, _SECONDS = 3, 200, 0.25
-# A smaller difference, or one between briefer runs, is within the noise of timing.
-_SLOWER, _BRIEFEST_SECONDS = 0.9, 2.5e-4
+_BRIEFEST_SECONDS = 2.5e-4  # Briefer runs are too noisy to warn about.
 
 
 def _seconds(float_model: Loaded, quantized: Loaded, dataset: Dataset) -> tuple[float, float]:
@@ -36,7 +36,7 @@ def _seconds(float_model: Loaded, quantized: Loaded, dataset: Dataset) -> tuple[
 def measure_speed(float_model: Loaded, quantized: Loaded, dataset: Dataset) -> float:
     """As a multiple of the float model's. It warns if that is clearly below 1."""
     exact, own = _seconds(float_model, quantized, dataset)
-    if exact / own < _SLOWER and own > _BRIEFEST_SECONDS:
+    if exact / own < SLOWER and own > _BRIEFEST_SECONDS:
         warn(
             f"On this processor, the quantized model is slower than the float one: it runs at "
             f"{exact / own:.2f} times its speed. Time it on the hardware that it is for."

@@ -8,12 +8,15 @@ import numpy as np
 
 from calispan.tasks.core.graph import Graph, Kind
 from calispan.tasks.core.model import Model
+from calispan.tasks.core.recipe import Recipe
 from calispan.tasks.core.scores import Scores
 from calispan.tasks.core.text_table import Row, number
 from calispan.tasks.datasets.dataset import Dataset
 
 EXACT_DB = 80
 """Anything finer is exact, as far as int8 goes."""
+SLOWER = 0.9
+"""A speed closer to the float model's is within the noise of timing."""
 _WORST_SAMPLES, _CULPRITS = 20, 3
 
 
@@ -38,6 +41,8 @@ class Account:
     """None if the recipe is not known."""
     exceptions: Sequence[Row]
     shortfalls: Sequence[str] = ()
+    target_flags: Sequence[str] = ()
+    """Those that fit the model to its hardware, which another try must keep."""
 
     @cached_property
     def speed(self) -> float:
@@ -82,3 +87,8 @@ def activations(ranked: Sequence[Row], graph: Graph) -> list[Row]:
         for row in ranked
         if row["name"] not in graph.fixed and not row["op_type"].startswith("Constant")
     ]
+
+
+def target_flags(recipe: Recipe, io: str | None = None) -> list[str]:
+    dtype = [] if recipe.dtype == "int8" else ["--dtype", recipe.dtype]
+    return [*dtype, *["--integer-only"] * recipe.integer_only, *(["--io", io] if io else [])]

@@ -3,15 +3,13 @@
 from collections.abc import Iterator, Sequence
 
 from calispan.pipeline.report import model_charts
-from calispan.pipeline.report.account import Account
+from calispan.pipeline.report.account import SLOWER, Account
 from calispan.pipeline.report.page import render
 from calispan.tasks.core.errors import listing, plural
 from calispan.tasks.core.scores import POOR_OUTPUT_DB
 from calispan.tasks.core.text_table import Row
 from calispan.tasks.diagnostics.commands import choosing, command_line, new_name
 from calispan.tasks.diagnostics.findings import Finding, finding, tensor_name
-
-_SLOWER = 0.9
 
 
 def model_page(account: Account, candidates: Sequence[Row] = (), io: Sequence[Row] = ()) -> bytes:
@@ -61,7 +59,7 @@ def _findings(account: Account) -> Iterator[Finding]:
     share = account.size / account.float_size
     size = f"It has {account.size:,} bytes, {share:.0%} of the float model's,"
     speed = f"and runs at {account.speed:.2f} times its speed on this machine."
-    if account.speed < _SLOWER:
+    if account.speed < SLOWER:
         advice = "Time it on the hardware that it is for."
         yield finding("note", "cost", "It is slower than float here.", size, speed, advice)
     else:
@@ -82,6 +80,7 @@ def _again(account: Account) -> str:
         *(account.dataset.arguments or ["<DATA>"]),
         *choosing(account.given_samples, account.dataset.source.count),
         *("--model", str(model.path.absolute()), *signature),
+        *account.target_flags,
         *("--min-sqnr", str(POOR_OUTPUT_DB + 5)),
         *("-o", new_name(model.path.stem, f"mixed.{model.format}")),
     )

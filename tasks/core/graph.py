@@ -134,6 +134,10 @@ class Operator:
         """As opposed to making constants, or moving or measuring its inputs."""
         return any(self.inputs) and self.kind not in (*MOVING, *_IDLE)
 
+    @property
+    def gives_probabilities(self) -> bool:
+        return self.kind is Kind.SOFTMAX and "log" not in self.op_type.lower()
+
     def __str__(self) -> str:
         return f"{self.name} ({self.op_type})"
 

@@ -109,7 +109,7 @@ def _passed_on(graph: Graph, operator: Operator) -> str:
 def _is_softmax(graph: Graph, name: str) -> bool:
     while (maker := graph.makers.get(name)) and maker.kind in (*_KEEPING, Kind.SLICE):
         name = maker.inputs[0]
-    return bool(maker and maker.kind is Kind.SOFTMAX and "log" not in maker.op_type.lower())
+    return bool(maker and maker.gives_probabilities)
 
 
 def _pieces(source: _Source, shape_of: ShapeOf) -> NDArray[np.intp]:

@@ -27,8 +27,7 @@ def range_table(ranges: Ranges, graph: Graph) -> dict[str, Ends]:
     for column in np.flatnonzero(ranges.usable):
         name = ranges.tensors[column].name
         maker = graph.makers.get(name)
-        is_softmax = maker and maker.kind is Kind.SOFTMAX and "log" not in maker.op_type.lower()
-        fixed = is_softmax and column not in ranges.corrected
+        fixed = maker and maker.gives_probabilities and column not in ranges.corrected
         table[name] = (
             (0.0, 1.0) if fixed else (float(ranges.minima[column]), float(ranges.maxima[column]))
         )

@@ -12,7 +12,7 @@ from calispan.pipeline.jobs.quantize.request import Request, prepared_names
 from calispan.pipeline.jobs.quantize.trials import Trial, merit
 from calispan.pipeline.jobs.quantize.tuning import Tuning
 from calispan.pipeline.jobs.raised_layers import exception_rows
-from calispan.pipeline.report.account import Account, activations
+from calispan.pipeline.report.account import Account, activations, target_flags
 from calispan.pipeline.report.model_charts import ModelPlots
 from calispan.tasks.backends import backend_for, derived, prepare, read_graph, stored_size
 from calispan.tasks.backends.protocol import Built
@@ -120,6 +120,7 @@ def summarise(
         measure_tensors=partial(_rank_again, model, recipe.dtype, edits, built.content, few),
         steps=[{**row, "kept": step in recipe.steps} for step, row in steps.items()],
         exceptions=exception_rows(trials.graph, recipe, backend_for(model.format).WHY_PASSED_OVER),
+        target_flags=target_flags(recipe, request.io),
     )
     return Quantization(
         replace(ranges, method=recipe.label),

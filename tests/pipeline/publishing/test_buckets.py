@@ -74,6 +74,12 @@ def test_every_command_writes_to_a_bucket(bucket, calib, cli):
     )
 
 
+def test_the_demo_goes_to_a_bucket_and_not_to_a_folder_named_s3(bucket, cli):
+    cli("demo", str(bucket / "demo"))
+    assert len(calispan.read_runs(bucket / "demo" / "minmax.bin")) == 400
+    assert not Path("s3:").exists()
+
+
 def test_a_killed_cluster_job_resumes_to_a_local_jobs_results(bucket, cnn, calib, monkeypatch):
     """Each process has a working folder of its own, and the job names no file on any disk."""
     upload(bucket, cnn, calib)

@@ -98,6 +98,14 @@ def test_a_comparison_names_the_samples_that_suffer_most(cnn, cli):
     assert int(first) == 5 + decibels[5:].argmin()
 
 
+@pytest.mark.filterwarnings("ignore:The model is")
+def test_a_poor_models_command_keeps_the_flags_for_its_hardware(cnn, calib, cli):
+    flags = ["--integer-only", "--io", "uint8"]
+    spoilt = ["--method", "minmax", "--set", "input_0=0,0.001", "--no-repair"]
+    cli("quantize", calib, "--model", cnn, *flags, *spoilt, "-o", "q.tflite", "--report", "q.html")
+    assert f"{' '.join(flags)} --min-sqnr" in Path("q.html").read_text()
+
+
 def test_both_results_have_the_reports_plots_even_when_pickled(cnn, calib):
     made = calispan.quantize(calib, cnn, "q.tflite", report="q.html")
     compared = calispan.compare(calib, cnn, "q.tflite")
