@@ -1,14 +1,17 @@
 """Diagnose recorded runs: which tensors are in trouble, which samples did it, and what to do."""
 
 import numpy as np
+from numpy.typing import NDArray
 
 from calispan.pipeline.publishing.results import RunsLike, load_runs
 from calispan.pipeline.report.diagnosis import Diagnosis
 from calispan.tasks.backends import ModelLike, load_model, read_graph, with_content
+from calispan.tasks.core.errors import printable
 from calispan.tasks.diagnostics.channels import find_wide_channels
 from calispan.tasks.diagnostics.commands import Commands
 from calispan.tasks.diagnostics.convergence import measure_convergence
 from calispan.tasks.diagnostics.drift import measure_drift
+from calispan.tasks.diagnostics.findings import Finding
 from calispan.tasks.diagnostics.outliers import find_outliers
 from calispan.tasks.diagnostics.risk import assess_risk
 from calispan.tasks.diagnostics.sample_findings import (
@@ -33,7 +36,7 @@ def diagnose(
     Args:
         runs: A recording, or its file.
         model: The recorded model, which names the tensors of ONE's formats.
-        against: Another recording of the same model, to check for drift.
+        against: Another recording of the same model, to check for drift and for bad samples.
     """
     model = None if model is None else load_model(model)
     loaded, other = load_runs(runs, model), None
@@ -57,8 +60,27 @@ def diagnose(
     found.append(about_convergence(convergence, len(outliers.rows)))
     if other and drift:
         found.insert(0, about_drift(drift, names, min(len(loaded), len(other)), commands))
+        found += _problems_of(
+            names[1], signals, Commands(other, _path(against), commands.model, "")
+        )
     found.sort(key=lambda finding: _LEVELS.index(finding.level))
     return Diagnosis(loaded, found, convergence, drift, groups, channels, risk, outliers)
+
+
+def _problems_of(name: str, signals: NDArray[np.bool_], commands: Commands) -> list[Finding]:
+    """A few bad samples in the other recording are no drift, but would spoil a merge."""
+    runs = commands.runs
+    outliers = find_outliers(runs, signals)
+    groups = [group_row(group, runs) for group in outliers.groups]
+    found = [
+        about_outliers(outliers, groups, runs, commands),
+        *about_flags(assess_risk(runs, signals, outliers.mask), runs, commands),
+    ]
+    return [
+        each._replace(topic="drift", headline=f"In {printable(name)}: {each.headline}")
+        for each in found
+        if each.level == "problem"
+    ]
 
 
 def _name(given: RunsLike | None, default: str) -> str:

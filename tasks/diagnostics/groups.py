@@ -12,7 +12,7 @@ from calispan.tasks.diagnostics.spans import Floats, Spans, medians, spans_of
 
 _MOST_INPUTS, _TENSORS_TO_POLL, _SHARE_AGREEING = 16, 64, 0.25
 # Widths that differ by less are taken as the same, so that what differs is their place.
-_SAME_WIDTH = 1.5
+_SAME_WIDTH, _MARGIN = 1.5, 0.1
 _MOST_ROUNDS, _LEAST_SHARE_WITHIN = 16, 0.02
 
 
@@ -57,6 +57,7 @@ def find_groups(runs: Runs, signals: NDArray[np.bool_]) -> list[Group]:
             (shown, group.kind, group.kind == "offset" and group.offset > 0), []
         ).append(places)
     groups = (_described(runs, np.concatenate(x), key[0], usual) for key, x in alike.items())
+    groups = (group for group in groups if not _fits_in(group, runs, usual))
     return sorted(groups, key=lambda group: -len(group.places))
 
 
@@ -126,3 +127,12 @@ def _described(
     if usual_width / _SAME_WIDTH < width < usual_width * _SAME_WIDTH:
         return group
     return group._replace(kind="too large" if group.factor > 1 else "too small")
+
+
+def _fits_in(group: Group, runs: Runs, usual: NDArray[np.bool_]) -> bool:
+    """A bright picture has an odd centre, but needs the usual range, and stays within it."""
+    lows, highs = Spans(runs.minima[usual, group.column], runs.maxima[usual, group.column]).finite()
+    low, high = np.fmin.reduce(lows), np.fmax.reduce(highs)
+    margin = _MARGIN * (high - low)
+    inside = low - margin <= group.ends[0] and group.ends[1] <= high + margin
+    return bool(inside and 1 / _SAME_WIDTH < group.factor < _SAME_WIDTH)

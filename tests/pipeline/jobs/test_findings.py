@@ -194,3 +194,24 @@ def test_a_few_wide_channels_are_named():
     assert "channels 5, 17" in str(found)
     (highest, _, _) = found.plot_channels("input_0").axes[0].collections
     np.testing.assert_array_equal(highest.get_offsets()[:, 1], samples.max(axis=(0, 1, 2)))
+
+
+@pytest.mark.parametrize(
+    ("factor", "words"), [(255, "2 outlier samples"), (np.nan, "1 non-finite tensor")]
+)
+def test_a_few_bad_samples_in_the_other_recording_are_a_problem(images, cli, factor, words):
+    samples = images.copy()
+    samples[[7, 200], 14] *= factor
+    for name, data in {"all": images, "tonight": samples}.items():
+        cli("record", write_dataset(f"{name}.h5", data), "-o", f"{name}.zarr")
+    (found,) = problems(calispan.diagnose("all.zarr", against="tonight.zarr"))
+    assert found.headline == f"In tonight.zarr: {words}."
+    kept = calispan.read_runs(run_command(cli, found)).samples
+    assert set(range(400)) - set(kept) == {7, 200}
+
+
+@pytest.mark.parametrize(("ends", "flagged"), [((0.8, 1), 0), ((0.9, 1.9), 1)])
+def test_a_bright_picture_is_no_outlier_unless_it_leaves_the_usual_range(ends, flagged):
+    samples = np.random.default_rng(0).uniform([0, 0.8], [0.05, 0.9], (120, 2))
+    samples[0], samples[5] = (0, 1), ends
+    assert len(calispan.diagnose(calispan.record(samples)).outliers) == flagged
