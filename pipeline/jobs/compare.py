@@ -29,7 +29,7 @@ from calispan.tasks.backends import (
     with_content,
 )
 from calispan.tasks.chunk.score import Metric
-from calispan.tasks.core.errors import CalispanError, plural
+from calispan.tasks.core.errors import CalispanError, log, plural
 from calispan.tasks.core.goal import Goal
 from calispan.tasks.core.model import Model
 from calispan.tasks.core.parts import output_parts
@@ -106,6 +106,8 @@ def compare(
     """
     model = load_model(model, signature=signature)
     quantized = load_model(quantized, signature=model.signature)
+    if quantized.digest == model.digest:
+        log.info(f"{quantized.label} is the float model itself, so its scores mean nothing.")
     dataset = open_dataset(data, model)
     goal, graph = Goal(min_sqnr=min_sqnr, max_drop=max_drop), read_graph(with_content(model))
     judge = judge_for(dataset, labels, metric, goal)._replace(

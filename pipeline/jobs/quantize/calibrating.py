@@ -10,7 +10,7 @@ from calispan.pipeline.execution.executor import execute
 from calispan.pipeline.execution.job import entry_fingerprint, token_of
 from calispan.pipeline.execution.kept import Kept
 from calispan.pipeline.execution.schedulers import Scheduler
-from calispan.pipeline.jobs.caveats import Doubts, warn_about_model
+from calispan.pipeline.jobs.caveats import Doubts, warn_about_model, warn_if_blank
 from calispan.pipeline.jobs.plan import plan
 from calispan.pipeline.jobs.quantize.feeds import Feed
 from calispan.pipeline.jobs.quantize.request import prepared_names
@@ -68,6 +68,7 @@ class Calibrator:
         else:
             chosen = (divide(feed)[0] if hold_out else feed for feed in feeds)
             runs = concatenate([self._record(feed, statistics) for feed in chosen])
+        warn_if_blank(runs, feeds[0].dataset)
         doubts = Doubts([runs])
         doubts.warn_about_values()
         model = replace(

@@ -93,7 +93,11 @@ class Mender:
         _, found = search.fewest(units)
         if not search.meets(found):
             integer_ends = any(end.dtype != FLOAT for end in recipe.ends.values())
-            advice = " --io float32 would spare the inputs and outputs." if integer_ends else ""
+            advice = (
+                " Or add --io float32, to keep the inputs and outputs exact."
+                if integer_ends
+                else ""
+            )
             raise self.refusal(
                 f"even with every operator in {to}, {_problem(found, goal)}. Ask for less.{advice}"
             )

@@ -217,3 +217,10 @@ def test_no_pair_of_products_overflows_16_bits_unless_8_bits_are_asked_for(tmp_p
 def test_a_tflite_has_8_bit_weights(cnn, calib):
     with refused("weights have 8 bits, not 7"):
         calispan.quantize(calib, cnn, "q.tflite", weight_bits=7)
+
+
+@pytest.mark.parametrize(("scale", "words"), [(0, "only one value"), (1, "seem to be the same")])
+def test_blank_or_repeated_data_is_not_trusted_in_silence(cnn, cli, scale, words):
+    np.save("x.npy", np.repeat(random_samples(1, (1, 8, 8, 3)), 20, axis=0) * scale)
+    flags = ["--model", cnn, "--method", "minmax", "--no-repair", "-o", "q.tflite"]
+    assert words in cli("quantize", "x.npy", *flags).err
