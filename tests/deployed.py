@@ -20,6 +20,9 @@ def infer(path, samples, output=0, **options):
     given, taken = interpreter.get_input_details()[0], interpreter.get_output_details()[output]
     outputs = []
     for x in samples:
+        if -1 in given["shape_signature"]:
+            interpreter.resize_tensor_input(given["index"], x.shape)
+            interpreter.allocate_tensors()
         scale, zero = given["quantization"]
         if scale:
             limits = np.iinfo(given["dtype"])

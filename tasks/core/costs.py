@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from calispan.tasks.core.edits import InputEdit
 from calispan.tasks.core.graph import Graph, Kind, Operator, Shape
 
 
@@ -17,6 +18,17 @@ class Costs:
     def multiply_add_share(self, operators: Collection[str]) -> float | None:
         total = sum(self.multiply_adds.values())
         return sum(self.multiply_adds.get(name, 0) for name in operators) / total if total else None
+
+    def with_rotations(self, graph: Graph, inputs: Mapping[str, InputEdit]) -> "Costs":
+        """Each is a product in float: its group's size for every value that it is given."""
+        added = {}
+        for name, edit in inputs.items():
+            first = edit.readers[0]
+            if edit.rotation and (layer := graph.layer(graph.makers[first])):
+                shape = graph.type_of(graph.makers[first].inputs[layer.weights]).shape or ()
+                outputs = shape[layer.weight_axis or 0] or 1
+                added[name + edit.suffix] = self.multiply_adds[first] * edit.rotation // outputs
+        return replace(self, multiply_adds={**self.multiply_adds, **added})
 
     def weight_share(self, operators: Collection[str]) -> float | None:
         """A constant counts if it is stored for none but these operators."""

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
-SMOOTHED, EQUALISED = "/smoothed", "/equalised"
+SMOOTHED, ROTATED, EQUALISED = "/smoothed", "/rotated", "/equalised"
 
 
 class LayerEdit(NamedTuple):
@@ -17,12 +17,19 @@ class LayerEdit(NamedTuple):
 
 
 class InputEdit(NamedTuple):
-    """Some layers read `tensor * scale + offset` instead, which is named with `SMOOTHED` added."""
+    """Some layers read `tensor * scale + offset` instead."""
 
     readers: tuple[str, ...]
     scale: NDArray[Any]
     """Shaped to broadcast."""
     offset: NDArray[Any] | None
+    rotation: int = 0
+    """If not 0, groups of that many channels are rotated first."""
+
+    @property
+    def suffix(self) -> str:
+        """What the new tensor adds to the name of the old."""
+        return ROTATED if self.rotation else SMOOTHED
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,8 +12,8 @@ PRECISIONS = (*DTYPES, FLOAT)
 IO_TYPES = ("int8", "uint8", FLOAT)
 Ends = tuple[float, float]
 SELECTION, SMOOTHING, EQUALISING = "selection", "smoothing", "equalising"
-BIAS_CORRECTION, ROUNDING = "bias correction", "rounding"
-STEPS = (SELECTION, BIAS_CORRECTION, SMOOTHING, EQUALISING, ROUNDING)
+BIAS_CORRECTION, ROTATION, ROUNDING = "bias correction", "rotation", "rounding"
+STEPS = (SELECTION, BIAS_CORRECTION, SMOOTHING, ROTATION, EQUALISING, ROUNDING)
 
 
 class Decision(NamedTuple):

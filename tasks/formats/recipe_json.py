@@ -7,7 +7,7 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
-from calispan.tasks.core.edits import SMOOTHED
+from calispan.tasks.core.edits import ROTATED, SMOOTHED
 from calispan.tasks.core.errors import CalispanError, file_errors, listing
 from calispan.tasks.core.graph import Graph
 from calispan.tasks.core.model import Model
@@ -39,8 +39,9 @@ def encode(recipe: Recipe, graph: Graph) -> bytes:
         row |= zip(("min", "max"), recipe.ranges.get(name, ()), strict=False)
         if len(row) > 2:
             rows.append(row)
-        if ends := recipe.ranges.get(name + SMOOTHED):
-            rows.append({"name": name + SMOOTHED, "min": ends[0], "max": ends[1]})
+        for added in (name + SMOOTHED, name + ROTATED):
+            if ends := recipe.ranges.get(added):
+                rows.append({"name": added, "min": ends[0], "max": ends[1]})
     steps = [{"name": name, "gain_db": gain} for name, gain in recipe.steps.items()]
     io = [{"name": name, **_decided("type", each)} for name, each in recipe.ends.items()]
     head = {"format": FORMAT, "version": VERSION, **{x: getattr(recipe, x) for x in _SETTINGS}}

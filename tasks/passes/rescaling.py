@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from calispan.tasks.core.grid import weight_limit
 from calispan.tasks.core.layers import Tunable, as_matrix, as_stored, by_output
+from calispan.tasks.core.rotation import rotated
 from calispan.tasks.core.runs import Channels
 
 Vector = NDArray[np.float64]
@@ -18,17 +19,23 @@ _MOST_OUTPUTS = 512  # More rows of weights add little to an estimate.
 
 @dataclass(frozen=True, eq=False)
 class Rescaling:
-    """The layer now reads (x - shift) / inputs, and gives its result times `outputs`."""
+    """The layer now reads (x - shift) / inputs, and gives its result times `outputs`.
+
+    With a `rotation`, x is the input after groups of that many channels are rotated.
+    """
 
     axes: tuple[int, int]
     inputs: Vector | None = None
     shift: Vector | None = None
     outputs: Vector | None = None
+    rotation: int = 0
 
     def __call__(self, weights: NDArray[Any]) -> NDArray[Any]:
         return as_stored(self.matrix(as_matrix(weights, self.axes)), weights, self.axes)
 
     def matrix(self, matrix: NDArray[Any]) -> NDArray[Any]:
+        if self.rotation:
+            matrix = self.rotated(matrix[..., 0])[..., np.newaxis]
         if self.inputs is not None:
             matrix = matrix * by_output(self.inputs.astype(np.float32), matrix)
         if self.outputs is not None:
@@ -39,8 +46,12 @@ class Rescaling:
         """`matrix` is the one from before."""
         bias = layer.bias
         if self.shift is not None:
-            bias = bias + np.einsum("oik,i->o", matrix, self.shift)
+            bias = bias + np.einsum("oik,i->o", matrix, self.rotated(self.shift))
         return bias if self.outputs is None else bias * self.outputs
+
+    def rotated(self, values: NDArray[Any]) -> NDArray[Any]:
+        """Along the last axis. The same call undoes it."""
+        return rotated(values, self.rotation) if self.rotation else values
 
 
 def plausible_extremes(figures: Channels) -> tuple[Vector, Vector]:

@@ -73,7 +73,7 @@ def round_layer(
         return spread.reshape(groups, blocks, width)
 
     factors = by_entry(rescaling.inputs, 1)
-    means = (moments.means - by_entry(rescaling.shift, 0)) / factors
+    means = (rescaling.rotated(moments.means) - by_entry(rescaling.shift, 0)) / factors
     grouped = weights.reshape(groups, -1, entries)
     steps, correction = (
         np.empty(grouped.shape, np.int16 if unsigned else np.int8),
@@ -87,6 +87,8 @@ def round_layer(
             rounded: Callable[[NDArray[np.float32]], NDArray[np.float32]] = np.rint
             if compensate:
                 covariances = moments.covariances(block)[:, :count, :count]
+                if rescaling.rotation:
+                    covariances = rescaling.rotated(rescaling.rotated(covariances).swapaxes(1, 2))
                 covariances /= own[:, :, np.newaxis] * own[:, np.newaxis]
                 rounded = partial(_compensated, *_feedback(covariances), limits)
             step = max(1, _MOST_VALUES_AT_ONCE // (groups * count))

@@ -37,6 +37,9 @@ class Smoothing(NamedTuple):
     rescalings: dict[str, Rescaling]
     ends: Ends
     """The range of the smoothed tensor."""
+    noise: float
+    """As estimated for the layers' outputs, over their signal."""
+    pays: bool
 
 
 def smoothings(
@@ -55,13 +58,17 @@ def smoothings(
     for name, own in readers.items():
         figures = channels(name, own[0].patches.axis)
         alike = len({(layer.patches.axis, len(layer.patches.kernel)) for layer in own}) == 1
-        if figures and alike and (smoothing := _best(graph, own, figures, bits)):
-            found[name] = smoothing
+        if figures and alike:
+            found[name] = best_smoothing(graph, own, figures, bits)
     return found
 
 
-def _best(graph: Graph, layers: list[Tunable], figures: Channels, bits: int) -> Smoothing | None:
-    estimates = [NoiseEstimate(layer.matrix(graph), figures.variances, bits) for layer in layers]
+def best_smoothing(
+    graph: Graph, layers: list[Tunable], figures: Channels, bits: int, rotation: int = 0
+) -> Smoothing:
+    """With a `rotation`, `figures` are those of the rotated tensor."""
+    matrices = (Rescaling(x.axes, rotation=rotation).matrix(x.matrix(graph)) for x in layers)
+    estimates = [NoiseEstimate(matrix, figures.variances, bits) for matrix in matrices]
     low, high = plausible_extremes(figures)
     weights = np.max([estimate.largest_weights for estimate in estimates], axis=0)
 
@@ -76,10 +83,9 @@ def _best(graph: Graph, layers: list[Tunable], figures: Channels, bits: int) -> 
     shifts = all(layer.operator.kind is Kind.PRODUCT for layer in layers)
     plain = np.ones_like(low), np.zeros_like(low)
     factors, shift = min(_choices(low, high, weights, shifts), key=noise)
-    if not noise((factors, shift)) < _WORTH_IT * noise(plain):
-        return None
+    least = noise((factors, shift))
     bottom, top = np.array(ends(factors, shift), np.float32).tolist()
-    if shift.any():
+    if shift.any() and top > bottom:
         shift = _with_means_on_grid(shift, figures.means, factors * (top - bottom) / 255)
     axis, rank = layers[0].patches.axis, len(layers[0].patches.kernel) + 2
     shape = (-1, *[1] * (-1 - axis if axis < 0 else rank - 1 - axis))
@@ -87,10 +93,13 @@ def _best(graph: Graph, layers: list[Tunable], figures: Channels, bits: int) -> 
         np.asarray(x, np.float32).reshape(shape) for x in (1 / factors, -shift / factors)
     )
     moved = shift if shift.any() else None
+    readers = tuple(layer.name for layer in layers)
     return Smoothing(
-        InputEdit(tuple(layer.name for layer in layers), scale, None if moved is None else offset),
-        {layer.name: Rescaling(layer.axes, factors, moved) for layer in layers},
+        InputEdit(readers, scale, None if moved is None else offset, rotation),
+        {x.name: Rescaling(x.axes, factors, moved, rotation=rotation) for x in layers},
         (bottom, top),
+        least,
+        pays=least < _WORTH_IT * noise(plain),
     )
 
 

@@ -17,7 +17,7 @@ OPTIONAL = {
     "histograms": Option("histograms", "Also count all values"),
     "per_channel": Option("per-channel figures", "Also keep each channel's extremes and moments"),
 }
-INTERNAL = ("gram",)
+INTERNAL = ("gram", "rotated_channels")
 """Those that only `quantize` asks for."""
 
 

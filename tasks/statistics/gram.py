@@ -23,6 +23,7 @@ from calispan.tasks.core.blas import one_thread
 from calispan.tasks.core.graph import Graph
 from calispan.tasks.core.layers import Patches, tunable_layers
 from calispan.tasks.core.minmax import FLT_MAX
+from calispan.tasks.core.rotation import GROUP_SIZES
 from calispan.tasks.core.statistic import Arrays, Observation, Statistic, Variable
 from calispan.tasks.core.tensors import Tensor
 
@@ -197,8 +198,9 @@ class _Collector:
         rows = np.concatenate(self._waiting.pop(key), axis=1, dtype=float)
         groups, count, entries = rows.shape
         blocks = -(-entries // WIDEST_BLOCK)
-        width = -(-entries // blocks)
-        if entries % width:
+        unit = max(GROUP_SIZES) if blocks > 1 else 1  # No rotation may straddle two blocks.
+        width = -(-entries // (blocks * unit)) * unit
+        if entries < blocks * width:
             rows = np.pad(rows, [(0, 0), (0, 0), (0, blocks * width - entries)])
         rows = rows.reshape(groups, count, blocks, width)
         shapes = ((groups, blocks, length) for length in (width, width * (width + 1) // 2))

@@ -68,12 +68,12 @@ class PerChannel:
     @classmethod
     def collector(
         cls, tensors: Sequence[Tensor], graph: Callable[[], Graph | None]
-    ) -> "_Collector":
+    ) -> "ChannelCollector":
         model = graph()
         if model is None:
-            return _Collector([-1] * len(tensors))
+            return ChannelCollector([-1] * len(tensors))
         axes = channel_axes(model)
-        return _Collector([axes.get(model.name_of(tensor), -1) for tensor in tensors])
+        return ChannelCollector([axes.get(model.name_of(tensor), -1) for tensor in tensors])
 
     @classmethod
     def merged(cls, parts: Sequence[Self]) -> Self:
@@ -142,7 +142,7 @@ class PerChannel:
         return int(self.axes[column]), self.figures.take(slice(*self._starts[column : column + 2]))
 
 
-class _Collector:
+class ChannelCollector:
     def __init__(self, axes: Sequence[int]) -> None:
         from calispan.tasks.statistics.channel_sums import add_sample  # Numba is slow to import.
 
@@ -154,24 +154,17 @@ class _Collector:
         doubtful = set(observation.doubtful)
         for column in self._reader.columns(observation):
             for sample in range(observation.samples):
-                values = as_float32(observation.values(sample, column))
-                self._add(
-                    self._found[column],
-                    values,
-                    self._axes[column],
-                    (sample, column) not in doubtful,
-                )
+                tame = (sample, column) not in doubtful
+                self.add_values(column, observation.values(sample, column), tame)
 
-    def _add(
-        self, found: dict[tuple[int, int], _Figures], values: NDArray[Any], axis: int, tame: bool
-    ) -> None:
-        shape = values.shape
+    def add_values(self, column: int, values: NDArray[Any], tame: bool) -> None:
+        found, axis, shape = self._found[column], self._axes[column], values.shape
         axis = axis % len(shape) if -len(shape) <= axis < len(shape) else len(shape) - 1
         layout = (axis, shape[axis] if shape else 1)
         if layout not in found:
             found[layout] = _Figures.empty(layout[1])
         if values.size:
-            flat = values.ravel()
+            flat = as_float32(values).ravel()
             flat.flags.writeable = False  # One array type, so one compilation.
             self._add_sample(flat, math.prod(shape[axis + 1 :]), tame, *found[layout])
 

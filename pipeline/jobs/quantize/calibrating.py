@@ -102,7 +102,9 @@ class Calibrator:
         job = replace(planned.job, models=[self.prepared])
         # Preparing for another dtype can add tensors, and then needs a recording of its own.
         layout = token_of(
-            *(tensor.name for tensor in model.tensors), *map(str, entry_fingerprint(model).values())
+            *statistics,
+            *(tensor.name for tensor in model.tensors),
+            *map(str, entry_fingerprint(model).values()),
         )
         saved = self.kept.parts(f"{name}-{layout}") if self.kept else None
         return execute(job, self.where, self.progress, saved)

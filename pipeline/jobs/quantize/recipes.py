@@ -8,7 +8,7 @@ import numpy as np
 
 from calispan.pipeline.jobs.quantize.request import Request, prepared_names
 from calispan.tasks.backends import backend_for
-from calispan.tasks.core.edits import SMOOTHED
+from calispan.tasks.core.edits import ROTATED, SMOOTHED
 from calispan.tasks.core.errors import CalispanError, listing
 from calispan.tasks.core.graph import Graph, Operator
 from calispan.tasks.core.model import Model
@@ -86,10 +86,8 @@ def given(
     recipe: Recipe, label: str, request: Request, prepared: Model, graph: Graph
 ) -> tuple[Recipe, Ranges]:
     """A user's recipe, checked against the model, and with the flags' changes made to it."""
-    for name in {x.removesuffix(SMOOTHED) for x in (*recipe.ranges, *recipe.operators)} - {
-        *graph.sources,
-        *graph.makers,
-    }:
+    known = {x + end for x in (*graph.sources, *graph.makers) for end in ("", SMOOTHED, ROTATED)}
+    for name in {*recipe.ranges, *recipe.operators} - known:
         close = get_close_matches(name, list(graph.makers))
         hint = f"Did you mean {listing(close)}?" if close else "Remove it."
         raise CalispanError(f"{label}: {prepared.label} has no tensor '{name}'. {hint}")

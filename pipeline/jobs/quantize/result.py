@@ -107,6 +107,7 @@ def summarise(
         Feed(x, data.chunk(data.samples)) for x, data in trials.on_fewer(_SAMPLES_FOR_DEPTH).feeds
     ]
     edits = trials.tuner.float_edits(recipe)
+    costs = costs.with_rotations(trials.graph, edits.inputs)
     account = Account(
         model,
         request.output_name,

@@ -27,7 +27,7 @@ from calispan.tasks.core.recipe import Recipe
 from calispan.tasks.core.scores import Scores, joined
 
 # A round holds all of its models, and a session of each, at once.
-_ROUND_BYTES, _MOST_IN_A_ROUND = 256 * 2**20, 64
+_ROUND_BYTES, _MOST_IN_A_ROUND = 320 * 2**20, 64
 # Float arithmetic in another order differs by far less than this noise, and int8 by far more.
 _SAMPLES_TO_CHECK, _SAME_FUNCTION_NOISE = 4, 1e-6
 _PROCESSES_FROM_OPERATORS = 1500  # In all of a round's models. Fewer do not repay the start-up.

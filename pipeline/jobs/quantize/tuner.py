@@ -12,7 +12,7 @@ from calispan.pipeline.execution.job import Job
 from calispan.pipeline.execution.schedulers import Scheduler
 from calispan.tasks.backends import backend_for
 from calispan.tasks.chunk.rounding import ToRound, round_chunk, roundings
-from calispan.tasks.core.edits import SMOOTHED, Edits, LayerEdit
+from calispan.tasks.core.edits import Edits, LayerEdit
 from calispan.tasks.core.graph import Graph, Kind
 from calispan.tasks.core.layers import Tunable, tunable_layers, twins
 from calispan.tasks.core.model import Loaded
@@ -20,6 +20,7 @@ from calispan.tasks.core.recipe import (
     BIAS_CORRECTION,
     EQUALISING,
     FLOAT,
+    ROTATION,
     ROUNDING,
     SMOOTHING,
     Recipe,
@@ -27,11 +28,12 @@ from calispan.tasks.core.recipe import (
 from calispan.tasks.core.runs import Channels, Runs
 from calispan.tasks.passes.equalising import Equalising, equalising
 from calispan.tasks.passes.rescaling import Rescaling
+from calispan.tasks.passes.rotating import rotations
 from calispan.tasks.passes.rounding import OnGrid, Rounding
 from calispan.tasks.passes.selection import worth_quantizing
 from calispan.tasks.passes.smoothing import Smoothing, smoothings
 
-STATISTICS = ("per_channel", "gram")
+STATISTICS = ("per_channel", "rotated_channels", "gram")
 
 
 @dataclass(eq=False)
@@ -62,14 +64,14 @@ class Tuner:
     def with_step(self, recipe: Recipe, step: str, pinned: Mapping[str, Any]) -> Recipe | None:
         """None if the step would change nothing. The `pinned` tensors keep their own range."""
         stepped = replace(recipe, steps={**recipe.steps, step: None})
-        if step == SMOOTHING:
+        if step in (SMOOTHING, ROTATION):
             wanted = (
                 (name, found)
-                for name, found in self._smoothings.items()
+                for name, found in self._offered(step).items()
                 if name not in pinned
                 and any(recipe.precision(x) != FLOAT for x in found.edit.readers)
             )
-            added = {name + SMOOTHED: found.ends for name, found in wanted}
+            added = {name + found.edit.suffix: found.ends for name, found in wanted}
             # A shift takes the input's mean far from zero, where rounded weights move it most.
             steps = {BIAS_CORRECTION: None, **stepped.steps}
             return (
@@ -138,11 +140,12 @@ class Tuner:
     def _columns(self) -> dict[str, int]:
         return {tensor.name: column for column, tensor in enumerate(self.prepared.model.tensors)}
 
-    def _channels(self, name: str, axis: int) -> Channels | None:
+    def _channels(self, name: str, axis: int, statistic: str = "per_channel") -> Channels | None:
         assert self.runs
         if name not in self._columns:
             return None
-        figures = self.runs.channels(name)
+        recorded: Any = self.runs.statistics[statistic]
+        figures: Channels = recorded.of(self._columns[name])
         rank = len(self.graph.type_of(name).shape or ())
         # Where the rank is unknown, a last axis is recorded as such, since nothing can move it.
         along = figures.axis is not None and (
@@ -154,9 +157,25 @@ class Tuner:
     def _smoothings(self) -> dict[str, Smoothing]:
         return smoothings(self.graph, self._layers, self._integer, self._channels, self.bits)
 
+    @cached_property
+    def _rotations(self) -> dict[str, Smoothing]:
+        channels = partial(self._channels, statistic="rotated_channels")
+        return rotations(self.graph, self._layers, self._smoothings, channels, self.bits)
+
+    def _offered(self, step: str) -> dict[str, Smoothing]:
+        if step == ROTATION:
+            return self._rotations
+        return {name: each for name, each in self._smoothings.items() if each.pays}
+
     def _smoothed(self, recipe: Recipe) -> dict[str, Smoothing]:
-        found = self._smoothings.items() if SMOOTHING in recipe.steps else ()
-        return {name: each for name, each in found if name + SMOOTHED in recipe.ranges}
+        """A rotation brings a smoothing of its own, and so replaces the plain one."""
+        return {
+            name: each
+            for step in (SMOOTHING, ROTATION)
+            if step in recipe.steps
+            for name, each in self._offered(step).items()
+            if name + each.edit.suffix in recipe.ranges
+        }
 
     def _equalising(self, recipe: Recipe) -> Equalising:
         if EQUALISING not in recipe.steps:
@@ -179,7 +198,8 @@ class Tuner:
     def _roundings(self, recipe: Recipe) -> dict[str, Rounding]:
         """Only the last are kept, since they are a quarter of the model's size."""
         equalised, compensate = self._equalising(recipe), ROUNDING in recipe.steps
-        key = list(self._smoothed(recipe)), id(equalised) if equalised.tensors else None, compensate
+        smoothed = [name + each.edit.suffix for name, each in self._smoothed(recipe).items()]
+        key = smoothed, id(equalised) if equalised.tensors else None, compensate
         if self._rounded[0] != key:
             self._rounded = None, {}
             self._rounded = (

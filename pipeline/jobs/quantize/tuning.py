@@ -12,6 +12,7 @@ from calispan.tasks.core.ranges import Ranges
 from calispan.tasks.core.recipe import (
     BIAS_CORRECTION,
     EQUALISING,
+    ROTATION,
     ROUNDING,
     SELECTION,
     SMOOTHING,
@@ -24,6 +25,7 @@ from calispan.tasks.methods import LeastError, MinMax
 # Steps cure much of what clipping does, and clipping costs more on unseen data than held-out
 # samples show. So harsher methods are tuned only where they lead by this much, as with bad samples.
 _GENTLE_METHODS, _LEAD_DB = (MinMax.name, LeastError.name), 2
+_KEEPING_THE_FUNCTION = {SMOOTHING, ROTATION, EQUALISING}
 
 
 @dataclass
@@ -88,6 +90,14 @@ class Tuning:
         return best
 
     def _stepped(self, best: Trial, steps: Sequence[str]) -> Trial:
+        """The float function is checked once for all of them, and for each only if that fails."""
+        found = self._measured(best, steps, careful=False)
+        added = _KEEPING_THE_FUNCTION & (found.recipe.steps.keys() - best.recipe.steps.keys())
+        if added and not self.trials.keeps_function(found.recipe):
+            return self._measured(best, steps, careful=True)
+        return found
+
+    def _measured(self, best: Trial, steps: Sequence[str], careful: bool) -> Trial:
         """Each step is built on those before it, as if they were kept, to share a round."""
         planned, recipe = {}, best.recipe
         for step in steps:
@@ -96,10 +106,11 @@ class Tuning:
         trials = self._tried(list(planned.values()))
         for step, trial in zip(planned, trials, strict=True):
             self._note_step(step, best, trial)
-            if not self._better(trial, best) or not self._keeps_function(step, trial.recipe):
-                if step == BIAS_CORRECTION and SMOOTHING in planned:
-                    continue  # Smoothing brings it back, so the next trial is the right one.
-                return self._stepped(best, steps[steps.index(step) + 1 :])
+            better = self._better(trial, best)
+            if not better or (careful and not self._keeps_function(step, trial.recipe)):
+                if step == BIAS_CORRECTION and planned.keys() & {SMOOTHING, ROTATION}:
+                    continue  # Those bring it back, so the next trial is the right one.
+                return self._measured(best, steps[steps.index(step) + 1 :], careful)
             gains = {
                 x: self.steps[x]["gain_db"]
                 for x in STEPS
@@ -111,7 +122,7 @@ class Tuning:
         return best
 
     def _keeps_function(self, step: str, recipe: Recipe) -> bool:
-        if step not in (SMOOTHING, EQUALISING) or self.trials.keeps_function(recipe):
+        if step not in _KEEPING_THE_FUNCTION or self.trials.keeps_function(recipe):
             return True
         log.info(f"The step '{step}' is left out, since it changes what the float model gives.")
         return False

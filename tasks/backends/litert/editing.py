@@ -1,5 +1,6 @@
 """Make edits to a float .tflite or .circle model."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -7,9 +8,10 @@ from ai_edge_litert import schema_py_generated as schema
 
 from calispan.tasks.backends.litert import flatbuffer
 from calispan.tasks.backends.litert.editor import GraphEditor
-from calispan.tasks.backends.litert.flatbuffer import Op, constant_value, text
-from calispan.tasks.core.edits import EQUALISED, SMOOTHED, Edits, InputEdit, LayerEdit
+from calispan.tasks.backends.litert.flatbuffer import Op, Type, constant_value, text
+from calispan.tasks.core.edits import EQUALISED, Edits, InputEdit, LayerEdit
 from calispan.tasks.core.model import Loaded
+from calispan.tasks.core.rotation import hadamard
 
 _DATA, _WEIGHTS, _BIAS = range(3)  # Of every layer that passes can tune.
 
@@ -55,12 +57,29 @@ def _fill(editor: GraphEditor, index: int, values: Any) -> None:
 
 
 def _smooth(editor: GraphEditor, index: int, edit: InputEdit) -> int:
+    source = _rotate(editor, index, edit.rotation) if edit.rotation else index
     result = editor.twin(index, "float32")
-    editor.operator(Op.MUL, [index, editor.constant(edit.scale)], [result], schema.MulOptionsT())
+    editor.operator(Op.MUL, [source, editor.constant(edit.scale)], [result], schema.MulOptionsT())
     if edit.offset is not None:
         inputs, result = [result, editor.constant(edit.offset)], editor.twin(index, "float32")
         editor.operator(Op.ADD, inputs, [result], schema.AddOptionsT())
-    editor.graph.tensors[result].name = editor.graph.tensors[index].name + SMOOTHED.encode()
+    editor.graph.tensors[result].name = editor.graph.tensors[index].name + edit.suffix.encode()
+    return result
+
+
+def _rotate(editor: GraphEditor, index: int, size: int) -> int:
+    tensor = editor.graph.tensors[index]
+    rows = [math.prod(tensor.shape) // size, size]
+    groups = editor.apply(Op.RESHAPE, [index, editor.constant([-1, size], np.int32)], rows)
+    inputs = [groups, editor.constant(hadamard(size)), editor.constant(np.zeros(size))]
+    mixed = editor.apply(Op.FULLY_CONNECTED, inputs, rows, schema.FullyConnectedOptionsT())
+    if -1 in flatbuffer.ints(tensor.shapeSignature):
+        shape = editor.tensor([len(tensor.shape)], Type.INT32)
+        editor.operator(Op.SHAPE, [index], [shape], schema.ShapeOptionsT(Type.INT32))
+    else:
+        shape = editor.constant(tensor.shape, np.int32)
+    result = editor.twin(index, "float32")
+    editor.operator(Op.RESHAPE, [mixed, shape], [result])
     return result
 
 

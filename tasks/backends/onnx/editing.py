@@ -12,8 +12,9 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from calispan.tasks.backends.onnx.ir_models import read_model, serialised
 from calispan.tasks.backends.onnx.nodes import Nodes
-from calispan.tasks.core.edits import EQUALISED, SMOOTHED, Edits, InputEdit, LayerEdit
+from calispan.tasks.core.edits import EQUALISED, Edits, InputEdit, LayerEdit
 from calispan.tasks.core.model import Loaded
+from calispan.tasks.core.rotation import hadamard
 
 _DATA, _WEIGHTS, _BIAS = range(3)  # Of every layer that passes can tune.
 
@@ -65,7 +66,8 @@ class Editor:
         return self.model
 
     def _smooth(self, value: ir.Value, readers: list[ir.Node], edit: InputEdit) -> None:
-        name, result, before = f"{value.name}{SMOOTHED}", value, self.nodes.ahead_of(readers)
+        name, before = f"{value.name}{edit.suffix}", self.nodes.ahead_of(readers)
+        result = self._rotate(value, name, edit.rotation, before) if edit.rotation else value
         steps = {"Mul": edit.scale} | ({} if edit.offset is None else {"Add": edit.offset})
         for number, (op_type, values) in enumerate(steps.items(), 1):
             inputs = [result, self.nodes.constant(f"{name}/{op_type}", values)]
@@ -75,6 +77,17 @@ class Editor:
             result.type, result.shape = ir.TensorType(ir.DataType.FLOAT), value.shape
         for reader in readers:
             reader.replace_input_with(_DATA, result)
+
+    def _rotate(self, value: ir.Value, name: str, size: int, before: ir.Node) -> ir.Value:
+        add = partial(self.nodes.add, before=before)
+        grouped = self.nodes.shared("rotation/shape", np.array([-1, size], np.int64))
+        groups = add("Reshape", [value, grouped], f"{name}/groups")
+        matrix = self.nodes.shared("rotation/hadamard", hadamard(size))
+        mixed = add("MatMul", [groups, matrix], f"{name}/mixed")
+        shape = add("Shape", [value], f"{name}/shape")
+        result = add("Reshape", [mixed, shape], f"{name}/joined")
+        result.type, result.shape = ir.TensorType(ir.DataType.FLOAT), value.shape
+        return result
 
     def _edit_layer(self, node: ir.Node, name: str, edit: LayerEdit) -> None:
         """Into new initializers, since other layers may share the old ones."""

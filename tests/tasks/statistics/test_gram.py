@@ -57,8 +57,8 @@ def test_a_wide_layer_keeps_within_the_bound(suffix):
     width = 2 * WIDEST_BLOCK + 2
     net, samples = Net(suffix, width), random_samples(8, (1, width))
     moments, *_ = moments_of(net.save(net.dense("x", "y", 2)), samples)
-    assert sum(x.products.nbytes + x.totals.nbytes for x in moments.sums.values()) < 4200 * width
-    block = np.split(samples[:, 0], [684, 2 * 684], axis=1)[1].astype(float)
+    assert sum(x.products.nbytes + x.totals.nbytes for x in moments.sums.values()) < 4300 * width
+    block = np.split(samples[:, 0], [704, 2 * 704], axis=1)[1].astype(float)
     np.testing.assert_allclose(moments.covariances(1)[0], np.cov(block.T, bias=True), atol=1e-3)
 
 
