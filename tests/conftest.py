@@ -11,6 +11,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from calispan.pipeline.cli import main
+from calispan.tasks.core.memory import collect_less_often
 from calispan.tasks.storage.paths import as_path
 from tests import models
 from tests.helpers import SECRET, missing, random_samples, write_dataset
@@ -24,6 +25,7 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
+collect_less_often()
 
 
 @pytest.fixture(autouse=True)

@@ -6,7 +6,10 @@ import signal
 import sys
 
 from calispan.pipeline.cli import main
+from calispan.tasks.core.memory import collect_less_often
 
+collect_less_often()
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts ignoring it.
 where, count, signal_name, *arguments = sys.argv[1:]
 owner_name, _, name = where.rpartition(".")
 owner = pkgutil.resolve_name(owner_name)

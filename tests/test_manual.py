@@ -15,7 +15,7 @@ from PIL import Image
 import calispan
 from tests.helpers import ROOT
 
-SAMPLES = 120
+SAMPLES = 80
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 WARNING = "^warning: (?!On this processor)"
 

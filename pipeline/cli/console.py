@@ -14,12 +14,15 @@ import click
 
 from calispan.tasks.core.errors import CalispanError, CalispanWarning, log, printable
 from calispan.tasks.core.interrupts import interruptible
+from calispan.tasks.core.memory import collect_less_often
 
 _INTERRUPTED = 130
 
 
 def run_program(command: click.Command, name: str, usage_exit: int = 2) -> None:
     atexit.register(gc.freeze)  # Collecting garbage on the way out can take 0.4 s.
+    if _is_the_process(name):
+        collect_less_often()
     handler = _Notes()
     log.addHandler(handler)
     log.setLevel(logging.INFO)

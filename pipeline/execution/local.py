@@ -24,6 +24,7 @@ from calispan.pipeline.execution.job import Job
 from calispan.tasks.chunk.stopping import stop_when
 from calispan.tasks.chunk.workbench import keep_workbenches
 from calispan.tasks.core.errors import CalispanError, ResourceError, at_least
+from calispan.tasks.core.memory import collect_less_often
 
 Tasks = Mapping[Key, Any]
 LOCAL_SCHEDULERS = ("sync", "threads", "processes")
@@ -104,6 +105,7 @@ def _processes(workers: int) -> Iterator[Executor]:
 
 def _start_process(parent: int) -> None:
     keep_workbenches()
+    collect_less_often()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent handles Ctrl-C for the whole group.
 
     def exit_with_parent() -> None:

@@ -1,15 +1,22 @@
-"""Give memory back between the stages of a job on a large model."""
+"""When garbage is collected: seldom, but always between the stages of a job on a large model."""
 
 import ctypes
 import gc
 import platform
+from typing import TYPE_CHECKING
 
-from calispan.tasks.core.model import Loaded
+if TYPE_CHECKING:
+    from calispan.tasks.core.model import Loaded
 
 _LARGE_BYTES = 16 * 2**20
 
 
-def release_memory(model: Loaded) -> None:
+def collect_less_often() -> None:
+    """Only for a process of our own. With Python's default, a tenth of its time goes to this."""
+    gc.set_threshold(10_000)
+
+
+def release_memory(model: "Loaded") -> None:
     """Graphs hold their weights in cycles, and glibc keeps what each thread has freed."""
     if len(model.content) > _LARGE_BYTES:
         gc.collect()

@@ -116,7 +116,8 @@ def test_it_resumes_to_the_same_bytes(how, job, result, worked):
         assert "Run the same command again to resume" in said and "Traceback" not in said
     worked.clear()
     assert result("killed") == expected
-    assert 0 < sum(worked) <= whole - 3
+    assert sum(worked) <= whole - 3
+    assert worked or how == "SIGTERM"  # That may let a job's last chunk finish.
 
 
 def test_a_kill_just_before_the_output_appears_costs_no_recording(job, result, worked):

@@ -29,7 +29,9 @@ def browser():
         program = next(found, playwright.chromium.executable_path)
         if not Path(program).exists():
             missing("The report was not opened in a browser. Install chromium to test it.")
-        with playwright.chromium.launch(executable_path=program) as launched:
+        with playwright.chromium.launch(
+            executable_path=program, args=["--disable-gpu"]
+        ) as launched:
             yield launched
 
 
