@@ -134,7 +134,8 @@ def either_report(request, cnn, calib):
 
 def test_it_suits_a_dark_phone_and_then_paper(either_report, opened):
     page = opened(viewport={"width": 360, "height": 740}, color_scheme="dark")
-    texts = "[...document.querySelectorAll('.plot text')]"
+    # Plotly hides a tick's label that would be cut off, and the measured speed moves the ticks.
+    texts = "[...document.querySelectorAll('.plot text')].filter((x) => x.style.display != 'none')"
     fills = f"[...new Set({texts}.map((x) => getComputedStyle(x).fill))]"
     assert page.evaluate(OVERFLOW) == 0
     boxes = page.evaluate(f"{texts}.map((x) => x.getBoundingClientRect())")
