@@ -71,11 +71,12 @@ class Tuning:
     def _tuned(self, start: Trial) -> Trial:
         """Rounding takes long, so it waits until the other steps are settled."""
         best = self._stepped(self._stepped(start, STEPS[1:-1]), [ROUNDING])
+        if ROUNDING in best.recipe.steps:
+            # The noise of plainly rounded weights can hide what these two gain.
+            again = (ROTATION, EQUALISING) if self.thorough else (ROTATION,)
+            best = self._stepped(best, [x for x in again if x not in best.recipe.steps])
         if not self.thorough or best is start:
             return best
-        # Equalising makes weights uneven, so it may pay only once they are rounded with care.
-        if ROUNDING in best.recipe.steps and EQUALISING not in best.recipe.steps:
-            best = self._stepped(best, [EQUALISING])
         others = (
             with_ranges(best.recipe, ranges, self.trials.graph, self.request.corrections)
             for ranges in self.candidates

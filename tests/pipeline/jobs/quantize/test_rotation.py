@@ -12,6 +12,7 @@ from ai_edge_litert import schema_py_generated as schema
 import calispan
 from calispan.pipeline.execution.executor import execute
 from calispan.pipeline.execution.local import Local
+from calispan.pipeline.jobs.quantize import tuning
 from tests import models
 from tests.deployed import sqnr
 from tests.model_builder import ModelBuilder
@@ -89,6 +90,20 @@ def test_auto_keeps_it_counts_its_work_and_repeats_it_from_the_recipe(net):
     assert found.integer_multiply_adds == pytest.approx(products / (products + WIDTH * 32), 0.01)
     calispan.quantize(samples, model, second, recipe="r.json", scheduler="sync")
     assert first.read_bytes() == second.read_bytes()
+
+
+@pytest.mark.parametrize("pays_after_rounding", [True, False])
+def test_it_is_judged_again_once_weights_are_rounded(monkeypatch, pays_after_rounding):
+    def merit(trial, goal, handicap_db=0):
+        steps = trial.recipe.steps
+        pays = pays_after_rounding and "rounding" in steps
+        return (len(steps) - 2 * ("rotation" in steps and not pays),)
+
+    monkeypatch.setattr(tuning, "merit", merit)
+    calispan.quantize(spiky(64), wide(".onnx"), "q.onnx", save_recipe="r.json", scheduler="sync")
+    kept = [step["name"] for step in json.loads(Path("r.json").read_text())["steps"]]
+    assert "rounding" in kept
+    assert ("rotation" in kept) == pays_after_rounding
 
 
 def test_its_statistic_against_numpy_on_any_schedule(net):
