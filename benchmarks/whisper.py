@@ -16,11 +16,13 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 from huggingface_hub import hf_hub_download
-from transformers import WhisperProcessor
+from tokenizers import Tokenizer
 
 import calispan
+from benchmarks.isolated import run_isolated
 from benchmarks.workloads import write_samples
 
+_WHISPER = "openai/whisper-tiny"
 _MOST_TOKENS, _CALIBRATION_SENTENCES, _STEPS_KEPT = 30, 12, (0, 1, 4, 6)
 _START = ("<|startoftranscript|>", "<|en|>", "<|transcribe|>", "<|notimestamps|>")
 
@@ -39,8 +41,8 @@ def decoded(session, heard, tokenizer):
         [x.name for x in ends] for ends in (session.get_inputs(), session.get_outputs())
     )
     cache = {name: np.zeros((1, 6, 1, 64), np.float32) for name in names if "past" in name}
-    tokens, steps = tokenizer.convert_tokens_to_ids(list(_START)), []
-    while len(steps) < _MOST_TOKENS and tokens[-1] != tokenizer.eos_token_id:
+    tokens, steps = [tokenizer.token_to_id(x) for x in _START], []
+    while len(steps) < _MOST_TOKENS and tokens[-1] != tokenizer.token_to_id("<|endoftext|>"):
         feed = {
             **cache,
             "input_ids": np.array([tokens[-1:] if steps else tokens]),
@@ -61,15 +63,16 @@ def main():
         hf_hub_download("Xenova/whisper-tiny", f"onnx/{name}.onnx")
         for name in ("encoder_model", "decoder_model_merged")
     )
-    processor = WhisperProcessor.from_pretrained("openai/whisper-tiny")
+    tokenizer = Tokenizer.from_file(hf_hub_download(_WHISPER, "tokenizer.json")).compile()
     listen, exact = map(onnxruntime.InferenceSession, (encoder, decoder))
     with tempfile.TemporaryDirectory() as name:
-        folder, heard = Path(name), []
-        for sentence in decode(this.s, "rot13").splitlines()[2:]:
-            features = processor(spoken(sentence, folder), sampling_rate=16000).input_features
-            heard.append(listen.run(None, {"input_features": np.array(features)})[0])
+        folder = Path(name)
+        speech, features = folder / "speech.npz", folder / "features.npy"
+        np.savez(speech, *(spoken(x, folder) for x in decode(this.s, "rot13").splitlines()[2:]))
+        run_isolated("whisper_features.py", _WHISPER, speech, features)
+        heard = [listen.run(None, {"input_features": x})[0] for x in np.load(features)]
         given, unseen = heard[-_CALIBRATION_SENTENCES:], heard[:-_CALIBRATION_SENTENCES]
-        runs = (decoded(exact, each, processor.tokenizer)[1] for each in given)
+        runs = (decoded(exact, each, tokenizer)[1] for each in given)
         write_samples(
             folder / "data.h5", (x for run in runs for i, x in enumerate(run) if i in _STEPS_KEPT)
         )
@@ -80,7 +83,7 @@ def main():
         )
         for each in unseen:
             for session in (exact, onnxruntime.InferenceSession(folder / "int8.onnx")):
-                print(decoded(session, each, processor.tokenizer)[0])
+                print(decoded(session, each, tokenizer)[0])
 
 
 if __name__ == "__main__":

@@ -1,7 +1,8 @@
-"""Export a transformer to ONNX with PyTorch, at batch 1 and with fixed shapes."""
+"""The transformers that are measured, as ONNX files."""
 
 from functools import partial
 
+from benchmarks.isolated import run_isolated
 from benchmarks.workloads import cached
 
 TOKENS, PIXELS = 64, 112
@@ -17,30 +18,5 @@ MODELS = {
 
 
 def exported(name):
-    return cached(f"exported-{name}.onnx", partial(_export, name))
-
-
-def _export(name, path):
-    import torch
-    import transformers
-
-    repository, kind = MODELS[name]
-    model = getattr(transformers, kind).from_pretrained(repository, attn_implementation="eager")
-    model.config.use_cache = False
-    if name == "dinov2":
-        inputs = {"pixel_values": torch.zeros(1, 3, PIXELS, PIXELS)}
-    else:
-        mask = (torch.arange(TOKENS) < TOKENS // 2).long()[None]  # Or tracing would drop it.
-        inputs = {"input_ids": torch.ones_like(mask), "attention_mask": mask}
-
-    class FirstOutput(torch.nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.m = model
-
-        def forward(self, *values):
-            return self.m(**dict(zip(inputs, values, strict=True)))[0]
-
-    names = {"input_names": list(inputs), "output_names": ["output"]}
-    example = tuple(inputs.values())
-    torch.onnx.export(FirstOutput().eval(), example, path, dynamo=False, opset_version=17, **names)
+    export = partial(run_isolated, "export.py", *MODELS[name], TOKENS, PIXELS)
+    return cached(f"exported-{name}.onnx", export)
