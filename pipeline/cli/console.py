@@ -21,13 +21,14 @@ _INTERRUPTED = 130
 
 def run_program(command: click.Command, name: str, usage_exit: int = 2) -> None:
     atexit.register(gc.freeze)  # Collecting garbage on the way out can take 0.4 s.
-    if _is_the_process(name):
+    own_process = _is_the_process(name)
+    if own_process:
         collect_less_often()
     handler = _Notes()
     log.addHandler(handler)
     log.setLevel(logging.INFO)
     try:
-        with interruptible(_is_the_process(name)), warnings.catch_warnings():
+        with interruptible(own_process), warnings.catch_warnings():
             warnings.simplefilter("always", CalispanWarning)
             warnings.showwarning = lambda message, *_, **__: _say(f"warning: {message}")
             command.main(prog_name=name, standalone_mode=False)

@@ -5,7 +5,7 @@ import gc
 import platform
 from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # The command line imports this file, and must start without NumPy.
     from calispan.tasks.core.model import Loaded
 
 _LARGE_BYTES = 16 * 2**20

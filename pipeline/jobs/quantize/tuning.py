@@ -72,7 +72,8 @@ class Tuning:
         """Rounding takes long, so it waits until the other steps are settled."""
         best = self._stepped(self._stepped(start, STEPS[1:-1]), [ROUNDING])
         if ROUNDING in best.recipe.steps:
-            # The noise of plainly rounded weights can hide what these two gain.
+            # The noise of plainly rounded weights can hide what these two gain. Equalising even
+            # adds to that noise, since it makes weights uneven.
             again = (ROTATION, EQUALISING) if self.thorough else (ROTATION,)
             best = self._stepped(best, [x for x in again if x not in best.recipe.steps])
         if not self.thorough or best is start:
