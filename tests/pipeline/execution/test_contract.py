@@ -117,7 +117,7 @@ def test_it_resumes_to_the_same_bytes(how, job, result, worked):
     worked.clear()
     assert result("killed") == expected
     assert sum(worked) <= whole - 3
-    assert worked or how == "SIGTERM"  # That may let a job's last chunk finish.
+    assert sum(worked) > 0 or how == "SIGTERM"  # That may let a job's last chunk finish.
 
 
 def test_a_kill_just_before_the_output_appears_costs_no_recording(job, result, worked):
