@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from pathlib import Path
 from pydoc_data.topics import topics
 
 import numpy as np
@@ -11,14 +12,19 @@ from huggingface_hub import hf_hub_download
 from onnx import TensorProto, helper, numpy_helper
 from PIL import Image
 from safetensors.numpy import load_file
-from tokenizers import Tokenizer
 
 from benchmarks.workloads import cached, write_samples
+from calispan.tasks.datasets.tokenizing import compiled
 
 MINILM = "Xenova/all-MiniLM-L6-v2"
 # The colour photographs that come inside scikit-image's wheel.
 PHOTOGRAPHS = ("astronaut", "chelsea", "coffee", "rocket", "hubble_deep_field", "retina")
 _BLOCKS = [f"layer{stage}.{i}" for stage in (1, 2, 3, 4) for i in (0, 1)]
+
+
+def tokenizer_of(repository, length=None):
+    definition = Path(hf_hub_download(repository, "tokenizer.json")).read_text()
+    return compiled(definition, length, "right")[0]
 
 
 def minilm():
@@ -119,9 +125,7 @@ def sentences(start, stop, length=None):
         found = sorted({s for s in re.split(r"(?<=[.?!]) (?=[A-Z])", text) if len(s) > 20})
         np.random.default_rng(0).shuffle(found)
         assert len(found) >= stop
-        tokenizer = Tokenizer.from_file(hf_hub_download(MINILM, "tokenizer.json"))
-        tokenizer.padding = None
-        encoded = tokenizer.compile().encode_batch(found[start:stop])
+        encoded = tokenizer_of(MINILM, length=128).encode_batch(found[start:stop])
         parts = ((e.ids, e.attention_mask, e.type_ids) for e in encoded)
         write_samples(path, (map(fitted, each) for each in parts))
 

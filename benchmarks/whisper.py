@@ -16,10 +16,10 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 from huggingface_hub import hf_hub_download
-from tokenizers import Tokenizer
 
 import calispan
 from benchmarks.isolated import run_isolated
+from benchmarks.pretrained import tokenizer_of
 from benchmarks.workloads import write_samples
 
 _WHISPER = "openai/whisper-tiny"
@@ -63,7 +63,7 @@ def main():
         hf_hub_download("Xenova/whisper-tiny", f"onnx/{name}.onnx")
         for name in ("encoder_model", "decoder_model_merged")
     )
-    tokenizer = Tokenizer.from_file(hf_hub_download(_WHISPER, "tokenizer.json")).compile()
+    tokenizer = tokenizer_of(_WHISPER)
     listen, exact = map(onnxruntime.InferenceSession, (encoder, decoder))
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)

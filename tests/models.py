@@ -20,11 +20,14 @@ def small_cnn(path, seed=0, dress_weights=lambda model, weights: model.constant(
     return model.save(path, [model.softmax(x)])
 
 
-def chain(path, operators=("NEG",), shape=(1, 4)):
-    """Operators of one input and one output, in a row."""
+def chain(path, operators=("NEG",), shape=(1, 4), pixels=None):
+    """Operators of one input and one output, in a row. `pixels` is ONNX's name for their range."""
     if path.suffix == ".onnx":
         nodes = [(code.title(), [f"t{i}"], f"t{i + 1}") for i, code in enumerate(operators)]
-        return onnx_model(path, nodes, {"t0": shape})
+        model = onnx.load(onnx_model(path, nodes, {"t0": shape}))
+        helper.set_model_props(model, {"Image.NominalPixelRange": pixels} if pixels else {})
+        onnx.save(model, path)
+        return path
     model = ModelBuilder()
     x = model.input(shape)
     for code in operators:

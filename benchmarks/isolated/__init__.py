@@ -1,4 +1,4 @@
-"""Scripts that need transformers, which conflicts with the tokenizers that calispan needs.
+"""Scripts that need PyTorch or transformers, which are too large to install beside calispan.
 
 Each script lists its own packages at its top, and uv gives it an environment with those alone.
 """

@@ -8,8 +8,6 @@ from pydoc_data.topics import topics
 
 import numpy as np
 import skimage.data
-from huggingface_hub import hf_hub_download
-from tokenizers import Tokenizer
 
 from benchmarks import pretrained
 from benchmarks.quality.exports import MODELS, TOKENS
@@ -38,9 +36,8 @@ def texts(name, seed):
     causal = name == "distilgpt2"
     # Both encoders have the vocabulary of uncased BERT.
     repository = MODELS[name if causal else "minilm"][0]
-    tokenizer = Tokenizer.from_file(hf_hub_download(repository, "tokenizer.json"))
-    tokenizer.padding = tokenizer.truncation = None
-    tokenizer, random, seen, sides = tokenizer.compile(), np.random.default_rng(seed), set(), []
+    tokenizer = pretrained.tokenizer_of(repository)
+    random, seen, sides = np.random.default_rng(seed), set(), []
     for own, count in zip(_divided(sorted(topics.values()), seed), _COUNTS, strict=True):
         text = " ".join(" ".join(own).split())
         found = dict.fromkeys(re.split(r"(?<=[.?!]) (?=[A-Z])", text))

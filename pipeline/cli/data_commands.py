@@ -31,7 +31,7 @@ def pack(
 
 
 @click.command()
-@options.reads_data(model_required=True)
+@options.reads_data(model_required=True, runs_model=True)
 @click.option("--sample", type=int, required=True, metavar="I", help="The sample's index.")
 @options.output_option("An .h5 file, in nnkit's layout.")
 @options.overwrite_option

@@ -9,6 +9,7 @@ import click
 import calispan
 from calispan.pipeline.cli import options
 from calispan.pipeline.cli.console import print_json, print_line, print_top
+from calispan.tasks.core.errors import CheckFailedError
 
 _reads_runs = options.combine(
     click.argument("runs"),
@@ -22,13 +23,20 @@ _reads_runs = options.combine(
 @options.top_option
 @options.json_option
 def diagnose(top: int, as_json: bool, **others: Any) -> None:
-    """Find risky tensors and outlier samples, and say if there is enough data."""
+    """Find risky tensors and outlier samples. A problem gives exit status 1."""
+    found = calispan.diagnose(**others)
+    problems = [finding.headline for finding in found.findings if finding.level == "problem"]
+    if as_json:
+        print_json(found.to_dict(), "failed" if problems else "ok")
+    else:
+        _print_diagnosis(found, top)
+    if problems:
+        raise CheckFailedError(f"{others['runs']}: {' '.join(problems)}")
+
+
+def _print_diagnosis(found: calispan.Diagnosis, top: int) -> None:
     from calispan.pipeline.report.diagnosis import shown_rows
 
-    found = calispan.diagnose(**others)
-    if as_json:
-        print_json(found.to_dict())
-        return
     click.echo(str(found))
     titles = {
         "outliers": "Outlier samples (bits gained is the mean over tensors, down to that row)",

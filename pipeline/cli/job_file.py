@@ -1,5 +1,6 @@
 """--config: a TOML file that gives a command its flags. The command line wins."""
 
+import io
 import tomllib
 from collections.abc import Collection, Mapping
 from difflib import get_close_matches
@@ -7,8 +8,8 @@ from typing import Any
 
 import click
 
-from calispan.tasks.core.errors import CalispanError, file_errors, listing
-from calispan.tasks.storage.paths import as_path
+from calispan.tasks.core.errors import CalispanError, listing
+from calispan.tasks.storage.paths import as_path, read_small
 
 _OPPOSITES = {"append": "overwrite", "overwrite": "append"}
 
@@ -47,8 +48,10 @@ def _defaults(path: str, command: click.Command, commands: Collection[str]) -> d
     """Keys at the top are for any command that reads the file. A table is for the one it names."""
     file = as_path(path)
     try:
-        with file_errors(path):
-            document = tomllib.loads(file.read_text(encoding="utf-8-sig"))
+        content = io.BytesIO(read_small(file, "a job file", 2**22))
+        document = tomllib.loads(io.TextIOWrapper(content, "utf-8-sig").read())
+    except RecursionError:
+        raise CalispanError(f"{path}: its brackets are nested too deeply for a job file.") from None
     except UnicodeError:
         raise CalispanError(f"{path}: not UTF-8 text. Save it as UTF-8.") from None
     except tomllib.TOMLDecodeError as error:

@@ -11,7 +11,7 @@ import click
 import calispan
 from calispan.pipeline.cli import options
 from calispan.pipeline.cli.console import print_json, print_line, print_table, print_top
-from calispan.tasks.core.errors import CalispanError, listing, plural
+from calispan.tasks.core.errors import CheckFailedError, listing, plural
 from calispan.tasks.core.recipe import DTYPES
 from calispan.tasks.methods import METHODS
 
@@ -24,7 +24,9 @@ def _goal_options(effect: str) -> options.Decorator:
     return options.combine(
         click.option("--min-sqnr", type=float, metavar="DB", help=f"For every output. {effect}"),
         click.option(
-            "--labels", metavar="FILE", help="Each sample's class, as .npy or one a line."
+            "--labels",
+            metavar="FILE",
+            help="Each sample's class: a .npy, one a line, or an array of DATA.",
         ),
         click.option(
             "--max-drop", type=float, metavar="D", help="Likewise for accuracy: 0.01 is one point."
@@ -36,6 +38,7 @@ def _goal_options(effect: str) -> options.Decorator:
 @click.argument("data", required=False)
 @options.model_option(required=True)
 @options.signature_option
+@options.state_option
 @click.option(
     "--signature-data",
     metavar="NAME=DATA",
@@ -77,7 +80,10 @@ def _goal_options(effect: str) -> options.Decorator:
     help="The type of a .tflite's or .circle's inputs and outputs.  [default: that of --dtype]",
 )
 @click.option(
-    "--no-repair", "repair", flag_value=False, default=True, help="Write a ruined model as it is."
+    "--no-repair", "repair", flag_value=False, default=True, help="Write a poor model as it is."
+)
+@click.option(
+    "--keep-outliers", is_flag=True, help="Go on with samples that stand apart, if they are real."
 )
 @_goal_options("Give the fewest layers more precision to reach this.")
 @click.option("--recipe", metavar="FILE.json", help="Build from this recipe, with no search.")
@@ -110,8 +116,7 @@ def quantize(
     if as_json:
         print_json({"output": output, **result.to_dict()})
         return
-    kind = "held-out sample" if result.held_out else "calibration sample"
-    print_line(f"Against the float model, on {plural(len(result.scored_samples), kind)}:")
+    print_line(f"Against the float model, on {result.candidates_scored_on}:")
     print_table(result.rows())
     _print_section("What each step gained:", result.steps)
     _print_section("By output:", result.scores.outputs)
@@ -128,6 +133,8 @@ def quantize(
         f"Size: {result.size:,} bytes, {result.size / result.float_size:.0%} of the float model's."
     )
     print_line(f"Speed: {result.speed:.2f} times the float model's, on one thread here.")
+    kind = "held-out sample" if result.held_out else "calibration sample"
+    print_line(f"The final score is from {plural(len(result.scored_samples), kind)}.")
     print_line(f"Wrote {output}, calibrated by {result.method}: {result.scores}.")
 
 
@@ -171,7 +178,7 @@ def _print_exceptions(rows: Sequence[Mapping[str, Any]]) -> None:
 
 
 @click.command()
-@options.reads_data(model_required=True)
+@options.reads_data(model_required=True, runs_model=True)
 @click.option("--quantized", required=True, metavar="FILE", help="The model to score.")
 @_goal_options("Exit with status 1 if it is missed.")
 @options.top_option
@@ -189,10 +196,12 @@ def compare(
     as_json: bool,
     **others: Any,
 ) -> None:
-    """Score a quantized model, and rank the tensors that lose most."""
+    """Score a quantized model, and rank its tensors. A poor one gives exit status 1."""
+    if others["recipe"] and not others["report"]:
+        raise click.UsageError("--recipe only adds to the report. Give --report too.")
     result = calispan.compare(dataset, model, quantized, progress=True, **others)
     if as_json:
-        print_json(result.to_dict())
+        print_json(result.to_dict(), "failed" if result.shortfalls else "ok")
     else:
         print_line(f"On {plural(result.samples, 'sample')}: {result.scores}.")
         print_table(result.scores.outputs)
@@ -207,7 +216,7 @@ def compare(
             print_line("These add the most noise to what their operator was given:")
             print_top(result.tensors, top)
     if result.shortfalls:
-        raise CalispanError(f"{quantized}: falls short: {listing(result.shortfalls)}.")
+        raise CheckFailedError(f"{quantized}: falls short: {listing(result.shortfalls)}.")
 
 
 COMMANDS = (quantize, compare)

@@ -26,7 +26,9 @@ _shared_options = options.combine(
 @click.command()
 @click.option("--input_model", required=True, metavar="FILE")
 @click.option("--output_model", required=True, metavar="FILE")
-@click.option("--input_data", metavar="PATH", help="[default: random data]")
+@click.option("--input_data", metavar="PATH")
+@click.option("--random_data", is_flag=True, help="Use noise instead, to try out a toolchain.")
+@options.state_option
 @click.option(
     "--input_data_format",
     default="h5",
@@ -41,7 +43,12 @@ _shared_options = options.combine(
 @_shared_options
 def record_minmax(input_model: str, input_data: str | None, mode: str, **flags: Any) -> None:
     """Record a model's activation ranges, and write them into a copy of it."""
-    model = calispan.load_model(input_model)
+    model = calispan.load_model(input_model, state=flags["state"])
+    if (input_data is None) != flags["random_data"]:
+        raise CalispanError(
+            "Give --input_data. Ranges from random data make an inaccurate model, so ask for "
+            "those with --random_data instead."
+        )
     if input_data is None:
         warn("No --input_data: calibrating on random data, which gives poor accuracy.")
     elif flags["input_data_format"].startswith("dir") and not is_folder(as_path(input_data)):

@@ -10,6 +10,7 @@ from typing import Any
 import click
 
 import calispan
+from calispan.pipeline.cli.console import expect_json
 from calispan.tasks.core.errors import log
 from calispan.tasks.statistics import OPTIONAL, flag_for
 
@@ -38,11 +39,18 @@ def output_option(help_text: str, required: bool = True) -> Decorator:
 signature_option = click.option(
     "--signature", metavar="NAME", help="The entry point that the data feeds.  [default: the first]"
 )
+state_option = click.option(
+    "--state",
+    type=click.Choice(("stream", "reset"), case_sensitive=False),
+    help="For a model that keeps state: do the samples follow each other, or start anew?",
+)
 group_option = click.option(
     "--group", default="value", show_default=True, help="The group or array that holds the samples."
 )
 overwrite_option = click.option("--overwrite", is_flag=True, help="Replace an existing output.")
-json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+json_option = click.option(
+    "--json", "as_json", is_flag=True, callback=expect_json, help="Print JSON, whatever happens."
+)
 top_option = click.option(
     "--top", type=COUNT, default=10, show_default=True, help="How many rows of each list to print."
 )
@@ -60,6 +68,9 @@ result_options = combine(
         help="A result: .bin or .ommd (OMMD), .h5 or .hdf5 (ONE's HDF5) or .zarr. Repeatable.",
     ),
     click.option("--append", is_flag=True, help="Add the runs to existing outputs."),
+    click.option(
+        "--force", is_flag=True, help="Append even repeated samples, or other preprocessing."
+    ),
     overwrite_option,
 )
 parallel_options = combine(
@@ -120,13 +131,20 @@ method_options = combine(
         help="Correct one tensor's range. Repeatable.",
     ),
 )
-exclude_option = click.option(
-    "--exclude",
-    metavar="LIST",
-    multiple=True,
-    callback=lambda _context, _option, lists: ",".join(lists),
-    help="Leave samples out, such as 3,17,40-45.",
-)
+
+
+def list_option(flag: str, help_text: str) -> Decorator:
+    return click.option(
+        flag,
+        metavar="LIST",
+        multiple=True,
+        callback=lambda _context, _option, lists: ",".join(lists),
+        help=help_text,
+    )
+
+
+exclude_option = list_option("--exclude", "Leave samples out, such as 3,17,40-45.")
+
 _IMAGE_OPTIONS = ("resize", "resize_to", "interpolation", "mean", "std", "channels", "layout")
 data_options = combine(
     group_option,
@@ -150,9 +168,14 @@ data_options = combine(
         "--mean",
         callback=numbers,
         metavar="M",
-        help="Subtracted from pixels (0 to 255); one, or one per channel.  [default: 0]",
+        help="Subtracted from pixels (0 to 255); one, or one per channel.",
     ),
-    click.option("--std", callback=numbers, metavar="S", help="Then divides them.  [default: 1]"),
+    click.option(
+        "--std",
+        callback=numbers,
+        metavar="S",
+        help="Then divides them. A float input needs one of the two.",
+    ),
     click.option("--channels", type=choice("rgb", "bgr"), help="For images.  [default: rgb]"),
     click.option("--layout", type=choice("nhwc", "nchw"), help="[default: the model's]"),
     click.option("--tokenizer", metavar="FILE", help="A tokenizer.json, for a file of sentences."),
@@ -164,13 +187,14 @@ data_options = combine(
         metavar="N",
         help="Let up to N unreadable samples pass.",
     ),
+    click.option("--sparse", is_flag=True, help="Read what was never stored as the fill value."),
 )
 
 
 def take_data_options(others: dict[str, Any]) -> dict[str, Any]:
     """Remove `data_options` from a command's arguments, as keywords for `open_dataset`."""
     image = {name: value for name in _IMAGE_OPTIONS if (value := others.pop(name)) is not None}
-    names = ("group", "limit", "exclude", "tokenizer", "max_length", "skip_bad")
+    names = ("group", "limit", "exclude", "tokenizer", "max_length", "skip_bad", "sparse")
     return {
         **{name: others.pop(name) for name in names},
         "preprocessing": calispan.Preprocessing(**image) if image else None,
@@ -186,15 +210,17 @@ def opened_data(
     return dataset
 
 
-def reads_data(model_required: bool = False) -> Decorator:
+def reads_data(model_required: bool = False, runs_model: bool = False) -> Decorator:
     """Add DATA and the options that describe it. The command receives `dataset` and `model`."""
 
     def open_first(command: Command) -> Command:
         @functools.wraps(command)
         def opened(data: str, model: str | None, signature: str | None, **others: Any) -> None:
-            if signature and not model:
-                raise click.UsageError("--signature needs --model.")
-            loaded = None if model is None else calispan.load_model(model, signature=signature)
+            state = others.pop("state", None)
+            if (signature or state) and not model:
+                raise click.UsageError(f"--{'signature' if signature else 'state'} needs --model.")
+            entry = {"signature": signature, "state": state}
+            loaded = None if model is None else calispan.load_model(model, **entry)
             dataset = opened_data(data, loaded, take_data_options(others))
             command(dataset=dataset, model=loaded, **others)
 
@@ -204,6 +230,7 @@ def reads_data(model_required: bool = False) -> Decorator:
         click.argument("data"),
         model_option(model_required),
         signature_option,
+        *[state_option] * runs_model,
         data_options,
         open_first,
     )

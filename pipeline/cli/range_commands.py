@@ -29,6 +29,7 @@ from calispan.tasks.methods import DTYPES, METHODS
     "--symmetric/--asymmetric", default=None, help="Likewise.  [default: symmetric for int16]"
 )
 @options.exclude_option
+@options.list_option("--exclude-runs", "Leave runs out by their place, where samples repeat.")
 @click.option(
     "--to",
     type=options.choice("json", "model", "onnxruntime", "ai-edge-quantizer"),
@@ -49,6 +50,8 @@ def ranges(
     **others: Any,
 ) -> None:
     """Estimate one range per tensor from recorded runs."""
+    if (to or float_model) and not output:
+        raise click.UsageError("--to and --float-model write files, so they need -o.")
     loaded = None if model is None else calispan.load_model(model)
     found = calispan.estimate_ranges(runs, loaded, **others)
     if found.method == "percentile":
@@ -62,8 +65,6 @@ def ranges(
         )
     else:
         click.echo(str(found))
-        if to:
-            log.info("Nothing was written: --to needs -o.")
     flags = Counter(filter(None, found.flags))
     if flags:
         counts = ", ".join(f"{count} {flag}" for flag, count in flags.items())

@@ -17,7 +17,7 @@ from calispan.tasks.storage.paths import as_path
 
 
 @click.command()
-@options.reads_data()
+@options.reads_data(runs_model=True)
 @options.result_options
 @options.statistic_options
 @options.chunk_option
@@ -41,7 +41,7 @@ def record(
         if others[name] and not any(map(is_store_name, outputs)):
             raise click.UsageError(f"Only a run store keeps {flag_for(name)}. Add -o runs.zarr.")
     start = time.perf_counter()
-    targets = result_outputs(outputs, others.pop("append"), others.pop("overwrite"))
+    targets = result_outputs(outputs, *map(others.pop, ("append", "overwrite", "force")))
     where = others.pop("scheduler"), others.pop("workers")
     head = record_to(targets, dataset, model, others, *where, progress=True, keep=False)
     (made,), seconds = head.recordings, time.perf_counter() - start
@@ -64,13 +64,13 @@ def record(
 @click.option("--recover", is_flag=True, help="Keep the whole runs of a cut-off OMMD file.")
 @options.json_option
 def merge(
-    runs: list[str], outputs: list[str], append: bool, overwrite: bool, recover: bool, as_json: bool
+    runs: list[str], outputs: list[str], recover: bool, as_json: bool, **writing: bool
 ) -> None:
     """Join result files in order, or convert one."""
     from calispan.pipeline.jobs.merge import merge_to
     from calispan.pipeline.publishing.results import result_outputs
 
-    merged = merge_to(result_outputs(outputs, append, overwrite), runs, recover, keep=False)
+    merged = merge_to(result_outputs(outputs, **writing), runs, recover, keep=False)
     head = merged.head
     if as_json:
         print_json({**_summary(head, merged.count, outputs), "recordings": head.recordings})
@@ -106,7 +106,7 @@ def inspect(file: str, model: str | None, as_json: bool, **others: Any) -> None:
             click.echo(f"\n{key}:")
             print_table(value)
         elif key == "recordings":
-            for made in value or ():
+            for made in (x for x in value or () if "dataset" in x):
                 steps = f" ({made['preprocessing']})" if made["preprocessing"] else ""
                 skipped = f", skipping {len(made['skipped'])}" if made["skipped"] else ""
                 count = plural(made["samples"], "sample")

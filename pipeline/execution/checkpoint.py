@@ -13,6 +13,8 @@ from calispan.pipeline.execution.job import (
     is_bad_input,
     job_token,
     note_resumable,
+    token_of,
+    too_weak,
 )
 from calispan.pipeline.publishing.outputs import Output
 from calispan.tasks.core.errors import CalispanError, file_errors, log
@@ -20,15 +22,15 @@ from calispan.tasks.formats import version_1_chunks, zarr_store
 from calispan.tasks.formats.saved_parts import SavedParts
 from calispan.tasks.formats.zarr_io import attributes, write_group
 from calispan.tasks.formats.zarr_store import UNFINISHED
-from calispan.tasks.storage.durable import write_whole
-from calispan.tasks.storage.paths import delete, discard, files_under, make_folder, stamp
+from calispan.tasks.storage.durable import remove, write_whole
+from calispan.tasks.storage.paths import discard, files_under, is_file, make_folder, stamp
 
 _STATE, _LAYOUT = "job.json", 2
 
 
 @dataclass
 class _State:
-    """What job.json holds. Outputs are named by their absolute paths."""
+    """What job.json holds. Outputs go by a token of their path or, in older stores, by the path."""
 
     fingerprint: dict[str, str]
     appending: list[str] = field(default_factory=list)
@@ -57,10 +59,12 @@ class Checkpoint:
         if earlier and self.resuming:
             self._state = earlier
         elif earlier and not store.overwrite and self._is_worth_keeping(earlier):
-            parts = differences(fingerprint, earlier.fingerprint)
+            why = too_weak(fingerprint, earlier.fingerprint) or (
+                f"differs in its {differences(fingerprint, earlier.fingerprint)}"
+            )
             raise CalispanError(
-                f"{store.path}: holds another job's unfinished work, which differs in its "
-                f"{parts}. Finish that job, or use --overwrite to replace the "
+                f"{store.path}: holds another job's unfinished work, which {why}. It is left as "
+                "it is. Finish that job, or use --overwrite to replace the "
                 f"store, or delete {store.path / UNFINISHED} to drop just that work."
             )
 
@@ -73,28 +77,30 @@ class Checkpoint:
         """The outputs still to write, each allowed what an earlier try was allowed."""
         state, pending = self._state, []
         for output in outputs:
-            name = str(output.target)
-            renamed = name in state.renaming and state.renaming[name] != stamp(output.target)
-            if (renamed or name in state.published) and output.target.exists():
-                state.published = sorted({*state.published, name})
+            names = {str(output.target), self._name(output)}
+            renamed = any(
+                state.renaming[x] != stamp(output.target) for x in names & {*state.renaming}
+            )
+            if (renamed or names & {*state.published}) and output.occupied:
+                state.published = sorted({*state.published, self._name(output)})
                 log.info(f"{output.path} was already written by an earlier try.")
                 continue
             # If any try asked to append, nothing that the output held is lost.
-            append = output.append or name in state.appending
-            overwrite = not append and (output.overwrite or name in state.overwriting)
+            append = output.append or not names.isdisjoint(state.appending)
+            overwrite = not append and (output.overwrite or not names.isdisjoint(state.overwriting))
             pending.append(replace(output, append=append, overwrite=overwrite))
         return pending
 
     def begin(self, outputs: Sequence[Output]) -> None:
         state, target = self._state, self.store.target
-        state.appending = [str(output.target) for output in outputs if output.append]
-        state.overwriting = [str(output.target) for output in outputs if output.overwrite]
+        state.appending = [self._name(output) for output in outputs if output.append]
+        state.overwriting = [self._name(output) for output in outputs if output.overwrite]
         state.renaming = {}
         with file_errors(self.store.path, "write"):
             if not any(files_under(target)):
                 zarr_store.mark(target, finished=False)
             if not self.resuming:
-                delete(self._folder)
+                remove(self._folder)
             self.started = True
             make_folder(self.parts.folder)
             if state.layout == 1:
@@ -107,7 +113,7 @@ class Checkpoint:
 
     def finish(self) -> None:
         with file_errors(self.store.path, "write"):
-            delete(self._folder)
+            remove(self._folder)
 
     @contextmanager
     def discarded_on_bad_input(self) -> Iterator[None]:
@@ -124,6 +130,10 @@ class Checkpoint:
                     discard(self.store.target)
             raise
 
+    def _name(self, output: Output) -> str:
+        """A store that is passed on should not tell where it lay."""
+        return token_of(str(output.target))
+
     def _is_worth_keeping(self, earlier: _State) -> bool:
         published = earlier.complete or attributes(self.store.target).get("finished")
         return not published and can_resume(earlier.fingerprint)
@@ -132,7 +142,7 @@ class Checkpoint:
         path = self._folder / _STATE
         with file_errors(path):
             try:
-                return _State(**json.loads(path.read_bytes())) if path.exists() else None
+                return _State(**json.loads(path.read_bytes())) if is_file(path) else None
             except (ValueError, TypeError) as error:
                 if self.store.overwrite:
                     return None

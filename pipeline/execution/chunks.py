@@ -6,7 +6,6 @@ from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
-from dask.base import is_dask_collection
 from dask.task_spec import List, Task, TaskRef
 from dask.typing import Key
 
@@ -29,6 +28,8 @@ def default_chunk_size(
     dataset: Dataset, workers: int | None, runs_model: bool, totals: bool = False
 ) -> int:
     """With `totals`, such as histograms, each chunk has a large result to save and to merge."""
+    if dataset.stream and runs_model:
+        return len(dataset)  # Any chunk would have to run all the samples before it.
     each = _CHUNKS_PER_WORKER_WITH_TOTALS if totals else _CHUNKS_PER_WORKER
     balanced = math.ceil(len(dataset) / (count_workers(workers) * each))
     most = _MAX_SAMPLES_WITH_MODEL if runs_model else _MAX_SAMPLES_WITHOUT
@@ -64,9 +65,7 @@ def chunk_arguments(
 def _datasets(dataset: Dataset, chunks: Sequence[range], graph: dict[Key, Any]) -> list[Any]:
     source = dataset.source
     samples = [dataset.samples[rows.start : rows.stop] for rows in chunks]
-    if not isinstance(source, ArraySource) or not any(
-        map(is_dask_collection, source.arrays.values())
-    ):
+    if not isinstance(source, ArraySource) or not source.is_lazy or dataset.stream:
         return [dataset.chunk(part) for part in samples]
 
     from dask.array import asarray

@@ -19,7 +19,7 @@ from calispan.pipeline.publishing.publish import commit, seal
 from calispan.tasks.core.errors import file_errors, log
 from calispan.tasks.core.interrupts import interrupts_deferred
 from calispan.tasks.formats.saved_parts import SavedParts
-from calispan.tasks.storage.paths import discard, is_folder, is_remote, make_folder, stamp
+from calispan.tasks.storage.paths import discard, is_file, is_folder, is_remote, make_folder, stamp
 
 _LAYOUT = "1"
 
@@ -42,7 +42,8 @@ class Draft:
     def published(self) -> bool:
         """Whether an earlier try put its output into place, and was killed tidying up."""
         marker, target = self.folder / "renaming", self.output.target
-        return marker.exists() and marker.read_text() == json.dumps(stamp(target))
+        with file_errors(self.output.path):
+            return is_file(marker) and marker.read_text() == json.dumps(stamp(target))
 
     def publish(self, path: Path) -> None:
         with file_errors(self.output.path, "write"):

@@ -12,7 +12,7 @@ from calispan.tasks.core.errors import CalispanError, ResourceError
 from calispan.tasks.core.model import Loaded, Model
 from calispan.tasks.core.statistic import Arrays
 from calispan.tasks.datasets.dataset import Dataset
-from calispan.tasks.datasets.source import UNKNOWN_DATA
+from calispan.tasks.datasets.source import BY_CONTENT, UNKNOWN_DATA, WEAK_DATA
 
 Result = TypeVar("Result", covariant=True)
 Fingerprint = Mapping[str, str]
@@ -66,8 +66,23 @@ def differences(first: Fingerprint, second: Fingerprint) -> str:
     return " and ".join(key for key in {**first, **second} if second.get(key) != first.get(key))
 
 
+def too_weak(ours: Fingerprint, stored: Fingerprint) -> str:
+    """Why the work of an earlier release cannot be taken for this job's, if that is so."""
+    if ours["data"].startswith(BY_CONTENT) and WEAK_DATA.fullmatch(stored.get("data", "")):
+        return "may be from an earlier calispan, which could not tell for sure what data it had"
+    return ""
+
+
 def entry_fingerprint(model: Model | None) -> Fingerprint:
-    return {"signature": model.signature} if model and model.entry else {}
+    """How the data enters the model, as far as that is not the usual way."""
+    if not model:
+        return {}
+    found = {
+        "signature": model.signature if model.entry else "",
+        "state": model.state if model.streams else "",
+        "inputs": " ".join(model.overridden),
+    }
+    return {key: value for key, value in found.items() if value}
 
 
 def can_resume(fingerprint: Fingerprint) -> bool:

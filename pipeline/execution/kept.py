@@ -12,6 +12,7 @@ from calispan.pipeline.execution.job import (
     is_bad_input,
     job_token,
     note_resumable,
+    too_weak,
 )
 from calispan.pipeline.publishing.locks import locked
 from calispan.pipeline.publishing.outputs import Output, PathArg, require_suffix
@@ -79,6 +80,8 @@ class Kept:
             return f"belongs to `calispan {owner.get('command')}`"
         if owner.get("layout") != _LAYOUT:
             return "was made by a later calispan"
+        if why := too_weak(ours["fingerprint"], owner.get("fingerprint", {})):
+            return f"{why}. It can still be read, and is left as it is"
         parts = differences(ours["fingerprint"], owner.get("fingerprint", {}))
         return f"belongs to another job, which differs in its {parts}" if parts else ""
 

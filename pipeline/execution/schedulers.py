@@ -10,7 +10,7 @@ import dask
 
 from calispan.pipeline.execution.cluster import Cluster, connect
 from calispan.pipeline.execution.local import LOCAL_SCHEDULERS, Local, count_workers
-from calispan.tasks.core.errors import CalispanError, log
+from calispan.tasks.core.errors import CalispanError, log, refuse_secrets
 
 Scheduler = Local | Cluster
 _DASKS_NAMES = {
@@ -35,6 +35,7 @@ def open_scheduler(
     if choice in (None, *LOCAL_SCHEDULERS) or _runs_graphs(choice):
         yield Local(choice, count_workers(workers))
         return
+    refuse_secrets(choice if isinstance(choice, str) else "")
     if not (hasattr(choice, "nthreads") or "://" in str(choice)):
         raise CalispanError(
             f"Unknown scheduler '{choice}'. Use {', '.join(LOCAL_SCHEDULERS)} or tcp://HOST:PORT."

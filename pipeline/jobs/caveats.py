@@ -13,7 +13,6 @@ from calispan.tasks.core.runs import Runs
 from calispan.tasks.core.subgraphs import subgraph_names, unentered, unentered_subgraphs
 from calispan.tasks.datasets.dataset import Dataset
 
-_FEWEST_ALIKE = 16
 _CONSEQUENCES = {
     "NaN or infinity": " NaN is ignored; infinities count.",
     "-FLT_MAX": " It is taken as a mask and ignored.",
@@ -27,25 +26,6 @@ def warn_about_model(dataset: Dataset, model: Model | None) -> None:
         log.info(f"Skipping {plural(skipped, 'non-float tensor')}.")
     if model and model.caveat:
         warn(f"{model.label}: {model.caveat}")
-
-
-def warn_if_blank(runs: Runs, dataset: Dataset) -> None:
-    """Such data scores well against itself, and gives a model that is useless on any other."""
-    lowest, highest = np.fmin.reduce(runs.minima), np.fmax.reduce(runs.maxima)
-    inputs = np.array([tensor.key.kind == "input" for tensor in runs.tensors])
-    floats = all(spec.dtype.kind == "f" for spec in dataset.inputs)
-    # A comparison with NaN is false, so a tensor that is unobserved counts as the same.
-    varies = (runs.minima > lowest).any() or (runs.maxima < highest).any()
-    if floats and not (lowest < highest)[inputs].any():
-        problem = "each input holds only one value"
-    elif len(runs) >= _FEWEST_ALIKE and not varies:
-        problem = "all samples seem to be the same"
-    else:
-        return
-    warn(
-        f"{dataset.source.label}: {problem}, so the ranges will not suit real data, however good "
-        "the scores are. Check how the data was made."
-    )
 
 
 class Doubts:

@@ -5,16 +5,20 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from calispan.pipeline.execution.executor import execute
 from calispan.pipeline.execution.job import entry_fingerprint, token_of
-from calispan.pipeline.execution.kept import open_kept
-from calispan.pipeline.execution.schedulers import open_scheduler
+from calispan.pipeline.execution.kept import Kept, open_kept
+from calispan.pipeline.execution.schedulers import Scheduler, open_scheduler
+from calispan.pipeline.jobs.inputs import open_inputs
 from calispan.pipeline.jobs.raised_layers import exception_rows, float_layer_rows
 from calispan.pipeline.jobs.scoring import judge_for, ranking_job, scoring_job
 from calispan.pipeline.jobs.screening import without_bad_samples
 from calispan.pipeline.jobs.timing import measure_speed
-from calispan.pipeline.publishing.outputs import PathArg, checked_output, job_inputs
-from calispan.pipeline.publishing.publish import publish_bytes
+from calispan.pipeline.publishing.outputs import PathArg, job_inputs
+from calispan.pipeline.publishing.publication import open_files
 from calispan.pipeline.report.account import Account, activations, target_flags
 from calispan.pipeline.report.model_charts import ModelPlots
 from calispan.pipeline.report.model_page import model_page
@@ -23,21 +27,23 @@ from calispan.tasks.backends import (
     ModelLike,
     backend_for,
     load_model,
+    overriding,
     prepare,
     read_graph,
     stored_size,
     with_content,
 )
-from calispan.tasks.chunk.score import Metric
-from calispan.tasks.core.errors import CalispanError, log, plural
+from calispan.tasks.chunk.score import Judge, Metric
+from calispan.tasks.core.errors import CalispanError, plural
 from calispan.tasks.core.goal import Goal
 from calispan.tasks.core.model import Model
 from calispan.tasks.core.parts import output_parts
 from calispan.tasks.core.recipe import Recipe
 from calispan.tasks.core.scores import Scores, rank_tensors
 from calispan.tasks.core.text_table import Row
-from calispan.tasks.datasets import DataLike, open_dataset
+from calispan.tasks.datasets import DataLike
 from calispan.tasks.datasets.dataset import Dataset, unchanged
+from calispan.tasks.datasets.variety import distinct_samples
 from calispan.tasks.formats import recipe_json
 from calispan.tasks.formats.labels import Accuracy, LabelsLike
 from calispan.tasks.storage.paths import as_path
@@ -53,7 +59,7 @@ class Comparison(ModelPlots):
     size: int
     """The quantized file's, in bytes."""
     shortfalls: list[str]
-    """How it misses `min_sqnr` or `max_drop`, in words."""
+    """Why it fails the check, in words. Empty if it passes."""
     _account: Account = field(compare=False)
 
     def to_dict(self) -> dict[str, Any]:
@@ -71,6 +77,7 @@ def compare(
     quantized: ModelLike,
     *,
     signature: str | None = None,
+    state: str | None = None,
     min_sqnr: float | None = None,
     max_drop: float | None = None,
     labels: LabelsLike | None = None,
@@ -90,10 +97,13 @@ def compare(
         model: The float model.
         quantized: The model to score.
         signature: The entry point that the data feeds, if not the model's first subgraph.
+        state: For a model that keeps state between calls: "stream" or "reset".
         min_sqnr: Decibels that every output should reach. A miss is listed in `shortfalls`.
+            Without a bar, so is whatever makes the model poor.
         max_drop: How far the accuracy or `metric` may fall, likewise.
         labels: Each sample's class, by its original index: a .npy file, a text file with one on
-            each line, or an array. Both models' top-1 accuracy on the first output is reported.
+            each line, or an array; or the name or place of the class in each item of the data.
+            Both models' top-1 accuracy on the first output is reported.
         metric: Instead, a function of a sample's original index and its list of outputs, where
             higher is better. Its mean is reported for both models.
         recipe: The file from `save_recipe`, which tells the report the steps and the reasons.
@@ -104,68 +114,89 @@ def compare(
         scheduler: "sync", "threads", "processes", a cluster's address or a Client.
         progress: Show progress on standard error.
     """
-    model = load_model(model, signature=signature)
-    quantized = load_model(quantized, signature=model.signature)
+    dataset, model = open_inputs(data, model, signature, state)
+    quantized = replace(load_model(quantized, signature=model.signature), state=model.state)
+    quantized = overriding(quantized, model.overridden)
     if quantized.digest == model.digest:
-        log.info(f"{quantized.label} is the float model itself, so its scores mean nothing.")
-    dataset = open_dataset(data, model)
+        raise CalispanError(
+            f"{quantized.label}: is the float model itself, so no check could fail. Give the "
+            "quantized model as --quantized."
+        )
     goal, graph = Goal(min_sqnr=min_sqnr, max_drop=max_drop), read_graph(with_content(model))
-    judge = judge_for(dataset, labels, metric, goal)._replace(
-        parts=output_parts(graph, model.entry)
-    )
     followed = None if recipe is None else recipe_json.read_for(as_path(recipe), model)
-    target = None
     if report is not None:
         check_page_name(report)
-        target = checked_output(report, overwrite, [*job_inputs(dataset, model), quantized.path])
+    digests = {
+        "model": model.digest,
+        "quantized model": quantized.digest,
+        **entry_fingerprint(model),
+    }
+    inputs, paths = [*job_inputs(dataset, model), quantized.path], [report] if report else []
+    settings = dataset.fingerprint(), digests, goal, str(labels), metric, followed
     with ExitStack() as stack:
+        publish = stack.enter_context(open_files(paths, overwrite, inputs, token_of(*settings)))
         where, kept = stack.enter_context(open_scheduler(scheduler, workers)), None
         dataset = without_bad_samples(dataset, where, progress)
-        if runs is not None:
-            digests = {
-                "model": model.digest,
-                "quantized model": quantized.digest,
-                **entry_fingerprint(model),
-            }
-            inputs = job_inputs(dataset, model)
-            kept = stack.enter_context(
-                open_kept(runs, "compare", dataset.fingerprint() | digests, inputs)
-            )
-        stack.enter_context(unchanged(dataset))
-        job = scoring_job(dataset, model, [quantized], judge, where)
-        classes = judge.metric.classes.tolist() if isinstance(judge.metric, Accuracy) else ()
-        # Nothing tells whether a function is the same as last time, so its values are not kept.
-        saved = kept.parts(f"outputs-{token_of(*classes)}") if kept and not metric else None
-        (scores,) = execute(job, where, progress, saved)
-        if isinstance(scores, CalispanError):
-            raise scores
-        # A second pass, since exposing tensors stops the runtime from fusing integer operators.
-        ranking = ranking_job(dataset, model, quantized, where)
-        errors = execute(ranking, where, progress, kept.parts("tensors") if kept else None)
-        if kept:
-            kept.finish()
-    tensors = rank_tensors(errors["errors"], model, graph)
-    account = Account(
-        model,
-        quantized.path.name,
-        dataset,
-        "sample",
-        dataset.samples,
-        scores,
-        stored_size(quantized),
-        stored_size(model),
-        measure_speed=partial(_speed, model, quantized, dataset),
-        measure_tensors=partial(list, activations(tensors, graph)),
-        steps=[{"step": x, "gain_db": y, "kept": True} for x, y in followed.steps.items()]
-        if followed
-        else None,
-        exceptions=_raised(model, quantized, followed) if target else (),
-        shortfalls=goal.shortfalls(scores),
-        target_flags=target_flags(followed) if followed else (),
+        judge = judge_for(dataset, labels, metric, goal)
+        judge = judge._replace(parts=output_parts(graph, model.entry))
+        with unchanged(dataset):
+            distinct_samples(dataset, 2)
+            if runs is not None:
+                fingerprint = dataset.fingerprint(lasting=True) | digests
+                kept = stack.enter_context(open_kept(runs, "compare", fingerprint, inputs))
+            scores, errors = _measured(dataset, model, quantized, judge, where, kept, progress)
+        tensors = rank_tensors(errors, model, graph)
+        shortfalls = [*goal.blind_spots(scores), *goal.shortfalls(scores)]
+        steps = None
+        if followed:
+            steps = [{"step": x, "gain_db": y, "kept": True} for x, y in followed.steps.items()]
+        account = Account(
+            model,
+            quantized.path.name,
+            dataset,
+            "sample",
+            dataset.samples,
+            scores,
+            stored_size(quantized),
+            stored_size(model),
+            measure_speed=partial(_speed, model, quantized, dataset),
+            measure_tensors=partial(list, activations(tensors, graph)),
+            steps=steps,
+            exceptions=_raised(model, quantized, followed) if report else (),
+            shortfalls=shortfalls if goal.asks_more else goal.blind_spots(scores),
+            target_flags=target_flags(followed) if followed else (),
+        )
+        publish([model_page(account, as_path(x).absolute().parent) for x in paths])
+    return Comparison(len(dataset), scores, tensors, account.size, shortfalls, account)
+
+
+def _measured(
+    dataset: Dataset,
+    model: Model,
+    quantized: Model,
+    judge: Judge,
+    where: Scheduler,
+    kept: Kept | None,
+    progress: bool,
+) -> tuple[Scores, NDArray[np.float64]]:
+    """The outputs' scores, and the errors of the tensors."""
+    saved = None
+    # Nothing tells whether a function is the same as last time, so its values are not kept.
+    if kept and (judge.metric is None or isinstance(judge.metric, Accuracy)):
+        saved = kept.parts(
+            f"scores-{token_of(*judge.metric.classes.tolist() if judge.metric else ())}"
+        )
+    (scores,) = execute(
+        scoring_job(dataset, model, [quantized], judge, where), where, progress, saved
     )
-    if target:
-        publish_bytes({target: model_page(account)})
-    return Comparison(len(dataset), scores, tensors, account.size, goal.shortfalls(scores), account)
+    if isinstance(scores, CalispanError):
+        raise scores
+    # A second pass, since exposing tensors stops the runtime from fusing integer operators.
+    ranking = ranking_job(dataset, model, quantized, where)
+    errors = execute(ranking, where, progress, kept.parts("tensors") if kept else None)
+    if kept:
+        kept.finish()
+    return scores, errors["errors"]
 
 
 def _speed(model: Model, quantized: Model, dataset: Dataset) -> float:

@@ -21,6 +21,7 @@ from calispan.tasks.datasets.dataset import Dataset, unchanged
 from calispan.tasks.formats import hdf5
 from calispan.tasks.storage.paths import as_path, is_remote
 from calispan.tasks.storage.scratch import Scratch
+from calispan.tasks.storage.sharing import relative_names
 
 _TYPES_THAT_ONE_READS = {"float32", "int32", "int64", "bool"}
 
@@ -51,6 +52,7 @@ def write_dataset(
     require_suffix(output, hdf5.SUFFIXES, "ONE's calibration data is an HDF5 file")
     model = None if model is None else load_model(model)
     dataset = open_dataset(data, model)
+    dataset.check_scaling(output)
     target = Output(as_path(output), overwrite)
     target.check_place(job_inputs(dataset, model))
     raw = dataset.raw and not dataset.model_inputs
@@ -61,7 +63,7 @@ def write_dataset(
     with ExitStack() as stack:
         where = stack.enter_context(open_scheduler(scheduler, workers))
         dataset = without_bad_samples(dataset, where, progress)
-        fingerprint = {**dataset.fingerprint(), "inputs": repr(dataset.inputs)}
+        fingerprint = {**dataset.fingerprint(lasting=True), "inputs": repr(dataset.inputs)}
         draft = stack.enter_context(open_draft(target, fingerprint))
         path = (
             stack.enter_context(Scratch()).folder / "output"
@@ -71,8 +73,10 @@ def write_dataset(
 
         def write(parts: Iterable[Arrays]) -> None:
             # Workers decode and save the samples, since an HDF5 file can have only one writer.
+            samples, home = unpack_samples(dataset.num_inputs, parts), target.target.parent
             with file_errors(output, "write"):
-                one_hdf5.write(unpack_samples(dataset.num_inputs, parts), path, raw)
+                named = (x._replace(file=relative_names(x.file, home)) for x in samples)
+                one_hdf5.write(named, path, raw)
 
         if not draft.published:
             size = default_chunk_size(dataset, where.workers, runs_model=False)

@@ -1,5 +1,8 @@
 """Diagnose recorded runs: which tensors are in trouble, which samples did it, and what to do."""
 
+from dataclasses import replace
+from pathlib import Path
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -7,6 +10,7 @@ from calispan.pipeline.publishing.results import RunsLike, load_runs
 from calispan.pipeline.report.diagnosis import Diagnosis
 from calispan.tasks.backends import ModelLike, load_model, read_graph, with_content
 from calispan.tasks.core.errors import printable
+from calispan.tasks.core.runs import Runs
 from calispan.tasks.diagnostics.channels import find_wide_channels
 from calispan.tasks.diagnostics.commands import Commands
 from calispan.tasks.diagnostics.convergence import measure_convergence
@@ -18,12 +22,14 @@ from calispan.tasks.diagnostics.sample_findings import (
     about_convergence,
     about_drift,
     about_outliers,
+    about_sameness,
     group_row,
 )
 from calispan.tasks.diagnostics.signals import find_signals
 from calispan.tasks.diagnostics.tensor_findings import about_channels, about_flags, about_risk
 from calispan.tasks.formats.matching import align
 from calispan.tasks.storage.paths import as_path, is_path
+from calispan.tasks.storage.sharing import relative, relative_column
 
 _LEVELS = ("problem", "note", "fine")
 
@@ -38,11 +44,21 @@ def diagnose(
         model: The recorded model, which names the tensors of ONE's formats.
         against: Another recording of the same model, to check for drift and for bad samples.
     """
+    return diagnosed(runs, model, against, None)
+
+
+def diagnosed(
+    runs: RunsLike, model: ModelLike | None, against: RunsLike | None, home: Path | None
+) -> Diagnosis:
+    """With `home`, the folder of a page, no path starts from the root."""
     model = None if model is None else load_model(model)
     loaded, other = load_runs(runs, model), None
     names = [_name(runs, "the first recording"), _name(against, "the other recording")]
     if against is not None:
         loaded, other = align([loaded, load_runs(against, model)], names)
+    if home is not None:
+        names = [relative(name, home) for name in names]
+        loaded, other = _seen_from(loaded, home), other and _seen_from(other, home)
     signals = find_signals(loaded, read_graph(with_content(model)) if model else None)
     outliers = find_outliers(loaded, signals)
     risk = assess_risk(loaded, signals, outliers.mask)
@@ -51,17 +67,17 @@ def diagnose(
     channels = find_wide_channels(loaded, risk)
     drift = None if other is None else measure_drift(loaded, other)
 
-    commands = Commands(loaded, _path(runs), _path(model.path if model else None), _path(against))
+    commands = Commands(loaded, _path(runs), _path(model and model.path), _path(against), home)
     first = about_outliers(outliers, groups, loaded, commands)
     found = [first, *about_risk(risk, outliers, first.level == "problem", commands)]
-    found += about_flags(risk, loaded, commands)
+    found += [*about_flags(risk, loaded, commands), *about_sameness(loaded, commands)]
     if "per_channel" in loaded.statistics:
         found.append(about_channels(channels, commands))
     found.append(about_convergence(convergence, len(outliers.rows)))
     if other and drift:
         found.insert(0, about_drift(drift, names, min(len(loaded), len(other)), commands))
         found += _problems_of(
-            names[1], signals, Commands(other, _path(against), commands.model, "")
+            names[1], signals, Commands(other, _path(against), commands.model, "", home)
         )
     found.sort(key=lambda finding: _LEVELS.index(finding.level))
     return Diagnosis(loaded, found, convergence, drift, groups, channels, risk, outliers)
@@ -75,12 +91,18 @@ def _problems_of(name: str, signals: NDArray[np.bool_], commands: Commands) -> l
     found = [
         about_outliers(outliers, groups, runs, commands),
         *about_flags(assess_risk(runs, signals, outliers.mask), runs, commands),
+        *about_sameness(runs, commands),
     ]
     return [
         each._replace(topic="drift", headline=f"In {printable(name)}: {each.headline}")
         for each in found
         if each.level == "problem"
     ]
+
+
+def _seen_from(runs: Runs, home: Path) -> Runs:
+    paths = {x: relative_column(runs.origins[x], home) for x in ("dataset", "file")}
+    return replace(runs, origins={**runs.origins, **paths})
 
 
 def _name(given: RunsLike | None, default: str) -> str:

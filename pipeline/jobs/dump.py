@@ -2,13 +2,14 @@
 
 from functools import partial
 
+from calispan.pipeline.jobs.inputs import open_inputs
 from calispan.pipeline.publishing.outputs import PathArg, checked_output, job_inputs, require_suffix
 from calispan.pipeline.publishing.publish import publish_one
-from calispan.tasks.backends import ModelLike, load_model, with_content
+from calispan.tasks.backends import ModelLike, with_content
 from calispan.tasks.chunk.running import running
 from calispan.tasks.chunk.viewer import Viewer
 from calispan.tasks.core.errors import CalispanError
-from calispan.tasks.datasets import DataLike, open_dataset
+from calispan.tasks.datasets import DataLike
 from calispan.tasks.formats import hdf5, nnkit
 from calispan.tasks.formats.nnkit import NamedTensor
 
@@ -19,6 +20,7 @@ def dump(
     output: PathArg | None = None,
     *,
     sample: int = 0,
+    state: str | None = None,
     overwrite: bool = False,
 ) -> list[NamedTensor]:
     """One sample's float inputs and operator outputs, by name, and in nnkit's HDF5 layout.
@@ -28,10 +30,10 @@ def dump(
         model: The float model.
         output: An .h5 file to write them to, if any.
         sample: The sample's original index.
+        state: For a model that keeps state between calls: "stream" or "reset".
         overwrite: Replace an existing output.
     """
-    model = load_model(model)
-    dataset = open_dataset(data, model)
+    dataset, model = open_inputs(data, model, state=state)
     target = None
     if output is not None:
         require_suffix(output, hdf5.SUFFIXES, "a tensor export is an HDF5 file")
@@ -39,10 +41,10 @@ def dump(
     if sample not in dataset.samples:
         dataset.check_index("sample", sample, dataset.source.count)
         raise CalispanError(f"Sample {sample} is left out by --limit or --exclude. Choose another.")
-    (loaded,) = dataset.chunk([sample]).load()
     viewer = Viewer(with_content(model), range(len(model.tensors)))
-    with running(model, dataset, sample):
-        viewer.run(loaded.tensors)
+    for index, loaded, _ in dataset.chunk([sample]).in_order():
+        with running(model, dataset, index):
+            viewer.run(loaded.tensors)
     tensors = [
         (t.label, viewer.tensor(i).copy()) for i, t in enumerate(model.tensors) if viewer.saw(i)
     ]

@@ -10,8 +10,8 @@ from calispan.pipeline.publishing.results import RunsLike, load_stream
 from calispan.tasks.backends import ModelLike
 from calispan.tasks.core.errors import CalispanError
 from calispan.tasks.core.ranges import Ranges, correct
-from calispan.tasks.core.runs import Runs, listed_rows, take_rows
-from calispan.tasks.core.selection import Indices, parse_indices
+from calispan.tasks.core.runs import listed_rows, take_rows
+from calispan.tasks.core.selection import Indices, among, parse_indices
 from calispan.tasks.core.stream import Stream, block_rows
 from calispan.tasks.methods import HISTOGRAM_METHODS, MethodOptions, choose_method
 from calispan.tasks.methods.estimate import estimate
@@ -24,6 +24,7 @@ def estimate_ranges(
     *,
     method: str = "minmax",
     exclude: Indices = (),
+    exclude_runs: Indices = (),
     corrections: Mapping[str, tuple[float, float]] | None = None,
     **options: Unpack[MethodOptions],
 ) -> Ranges:
@@ -35,29 +36,32 @@ def estimate_ranges(
         method: "minmax", "percentile", "moving-average", "mse", "entropy" or "value-percentile".
             "percentile" is ONE's: it is taken over the per-run extremes, not over all values.
         exclude: Samples whose runs are left out, such as [3, 17] or "40-45".
+        exclude_runs: Runs to leave out by their place, for a result where samples repeat.
         corrections: The (min, max) to give some tensors instead, by name or key.
         options: The method's own: min_percentile and max_percentile for the two percentiles,
             moving_avg_batch and moving_avg_const, or dtype and symmetric for mse and entropy.
     """
     chosen = choose_method(method, options)
     loaded, kept = load_stream(runs, model), None
-    exclude = list(exclude) if isinstance(exclude, Iterator) else exclude  # It is read twice.
-    if parse_indices(exclude):
+    # Each is read twice.
+    listed = [list(x) if isinstance(x, Iterator) else x for x in (exclude, exclude_runs)]
+    if any(map(parse_indices, listed)):
         if method in HISTOGRAM_METHODS:
             raise CalispanError(
                 f"Histograms are sums over all samples, so {method} cannot leave any out. "
                 "Record again with `calispan record --exclude`."
             )
-        kept = _kept(loaded, exclude)
+        kept = _kept(loaded, *listed)
     if len(loaded.head) < loaded.count and loaded.count > block_rows(len(loaded.head.tensors)):
-        return correct(estimate_streaming(loaded, chosen, kept), corrections or {})
+        return correct(estimate_streaming(loaded, chosen, kept), corrections or {}, strictly=True)
     whole = loaded.whole() if kept is None else take_rows(loaded.whole(), kept)
-    return correct(estimate(whole, chosen), corrections or {})
+    return correct(estimate(whole, chosen), corrections or {}, strictly=True)
 
 
-def _kept(runs: Stream, exclude: Indices) -> NDArray[np.bool_]:
+def _kept(runs: Stream, exclude: Indices, exclude_runs: Indices) -> NDArray[np.bool_]:
     samples = np.concatenate([block.samples for block in runs.blocks()])
-    excluded = listed_rows(Runs((), {"sample": samples}, {}), exclude)
+    excluded = listed_rows(samples, exclude, "with --exclude-runs")
+    excluded |= among(np.arange(runs.count), exclude_runs, runs.count, "this result", "run")
     if excluded.all():
         raise CalispanError("Every run is excluded. Keep at least one.")
     return ~excluded

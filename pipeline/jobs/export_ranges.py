@@ -1,11 +1,13 @@
 """Hand ranges to a quantizer, in its own format."""
 
+import hashlib
 from dataclasses import replace
 
 import numpy as np
 
-from calispan.pipeline.publishing.outputs import PathArg, checked_output, job_inputs, require_suffix
-from calispan.pipeline.publishing.publish import publish_bytes
+from calispan.pipeline.execution.job import token_of
+from calispan.pipeline.publishing.outputs import PathArg, job_inputs, require_suffix
+from calispan.pipeline.publishing.publication import open_files
 from calispan.tasks.backends import (
     FORMATS,
     ModelLike,
@@ -15,6 +17,7 @@ from calispan.tasks.backends import (
     read_graph,
     with_content,
 )
+from calispan.tasks.chunk.rewrites import check_on_made_up_inputs
 from calispan.tasks.core.errors import CalispanError, listing, log, one_of, warn
 from calispan.tasks.core.model import Loaded, Model
 from calispan.tasks.core.ranges import Ranges, unusable
@@ -28,6 +31,7 @@ from calispan.tasks.storage.paths import as_path
 
 _TARGETS = dict.fromkeys(["json", *(to for targets in FORMATS.values() for to in targets)])
 _QUANTIZERS = [to for to in _TARGETS if to not in ("json", "model")]
+_UNPACKING = ("dequantize", "densify")
 _OTHER_FORMATS = ("bin", "ommd", "h5", "hdf5", "zarr", "onnx", "csv", "tsv", "xlsx", "html", "npy")
 
 
@@ -71,19 +75,52 @@ def export_ranges(
         raise CalispanError(f"--to {to} needs the model that was recorded. Give it with --model.")
     if float_model is not None and not (loaded and to in _QUANTIZERS):
         raise CalispanError(f"--float-model needs --model, and --to {' or '.join(_QUANTIZERS)}.")
-    contents = {}
-    if missed := unentered_subgraphs(ranges.tensors, ~np.isnan(ranges.minima)):
-        warn(f"No sample entered {subgraph_names(missed, loaded)}, so it gets no ranges.")
-    target = checked_output(output, overwrite, job_inputs(None, loaded))
+    if to != "json":
+        _check_complete(ranges, loaded, to)
+    paths, contents = [output], []
     if loaded and to in _QUANTIZERS:
         prepared = _prepared(loaded, float_model is not None)
         if float_model is not None:
             require_suffix(float_model, (f".{loaded.format}",), "the model keeps its format")
-            copy = checked_output(float_model, overwrite, job_inputs(None, loaded))
-            contents[copy] = prepared.content
+            check_on_made_up_inputs(with_content(loaded), prepared)
+            paths, contents = [output, float_model], [prepared.content]
         ranges = _for_quantizer(ranges, with_content(loaded), prepared, float_model is not None)
-    contents[target] = _encode(ranges, loaded, to, profile_data)
-    publish_bytes(contents)
+    contents.insert(0, _encode(ranges, loaded, to, profile_data))
+    job = token_of(*(hashlib.sha256(content).digest() for content in contents))
+    with open_files(paths, overwrite, list(job_inputs(None, loaded)), job) as publish:
+        publish(contents)
+
+
+def _check_complete(ranges: Ranges, model: Model | None, to: str) -> None:
+    """Refuse ranges from which that quantizer would make a wrong model, or none."""
+    inputs = [
+        i for i, t in enumerate(ranges.tensors) if t.key.kind == "input" and not t.key.subgraph
+    ]
+    flags, all_floats = ranges.flags, not model or len(inputs) == len(model.inputs)
+    blank = all(flags[i] == "zero-width" and i not in ranges.corrected for i in inputs)
+    if model and inputs and blank and all_floats:
+        raise CalispanError(
+            "Each input held only one value in all runs, so these ranges suit no real data. "
+            "Check how the data was made."
+        )
+    if not model:
+        weights = any(t.op_type.lower().startswith(_UNPACKING) for t in ranges.tensors)
+        if weights or any(flags):
+            raise CalispanError(
+                f"--to {to} needs the model, since some of these tensors may be masks or weights, "
+                "which that quantizer gets wrong. Give it with --model."
+            )
+        return
+    missed = subgraph_names(unentered_subgraphs(ranges.tensors, ~np.isnan(ranges.minima)), model)
+    if to == "onnxruntime":  # It leaves every subgraph in float.
+        return
+    if missed or model.caveat:
+        problem = f"no sample entered {missed}." if missed else model.caveat
+        remedy = "Record data that enters it, or use" if missed else "Use"
+        raise CalispanError(
+            f"{model.label}: {problem} That quantizer needs ranges there. {remedy} "
+            "`calispan quantize`, which leaves such parts in float."
+        )
 
 
 def _prepared(model: Model, needed: bool) -> Loaded:
@@ -108,7 +145,7 @@ def _for_quantizer(ranges: Ranges, original: Loaded, prepared: Loaded, handed_ov
     else:
         biases = {graph.bias(operator) for operator in graph.operators} - {""}
         if computed := sorted(biases - graph.constants.keys()):
-            warn(
+            raise CalispanError(
                 f"{original.model.label}: a quantizer cannot use biases that are computed, as "
                 f"{listing(computed, 3)} are. Add --float-model FILE, and give it that model."
             )
@@ -121,6 +158,8 @@ def _encode(ranges: Ranges, model: Model | None, to: str, profile_data: bool) ->
         backend = backend_for(model.format if model else _formats_for(to)[0])
         loaded = with_content(model) if model else None
         return backend.export_ranges(ranges, loaded, to, profile_data)
+    if missed := unentered_subgraphs(ranges.tensors, ~np.isnan(ranges.minima)):
+        warn(f"No sample entered {subgraph_names(missed, model)}, so its ranges are null.")
     if lacking := unusable(ranges):
         warn(f"No range is written for {lacking}.")
     return ranges_json.encode(ranges)
@@ -137,8 +176,6 @@ def _for_model(ranges: Ranges, model: Model, to: str) -> Ranges:
         raise CalispanError(
             f"{model.label}: --to {to} is not for {model.format}. Use --to {others}."
         )
-    if model.caveat and to != "json":
-        warn(f"{model.label}: {model.caveat} Those tensors get no range.")
     runs = blank_runs(ranges.tensors, [0], model_digest=ranges.model_digest)
     runs.minima[0], runs.maxima[0] = ranges.minima, ranges.maxima
     runs = name_tensors(runs, "the ranges", model)

@@ -29,7 +29,7 @@ from calispan.tasks.core.pack import pack_axis
 from calispan.tasks.datasets import DataLike, open_dataset
 from calispan.tasks.datasets.dataset import unchanged
 from calispan.tasks.formats import packed_array, zarr_io
-from calispan.tasks.storage.paths import as_path, discard
+from calispan.tasks.storage.paths import as_path, delete, is_file
 
 # Tasks are stored chunks, so their size must not depend on the machine or the cluster.
 _NOMINAL_WORKERS = 4
@@ -101,6 +101,7 @@ def write_array(
     require_suffix(output, (zarr_io.SUFFIX,), "a packed array is a Zarr store")
     at_least(1, chunk_size=chunk_size)
     dataset, target = open_dataset(data, model), Output(as_path(output), overwrite)
+    dataset.check_scaling(output)
     target.check_place(job_inputs(dataset, None))
     dataset = without_bad_samples(dataset, Local(None, count_workers(workers)), progress)
     size = chunk_size or default_chunk_size(dataset, _NOMINAL_WORKERS, runs_model=False)
@@ -109,12 +110,14 @@ def write_array(
     shape = array.shape[:axis] + array.shape[axis + 1 :]
     with (
         open_scheduler(scheduler, workers) as where,
-        open_draft(target, {"array": array.name, "data": dataset.source.fingerprint()}) as draft,
+        open_draft(
+            target, {"array": array.name, "data": dataset.source.lasting_fingerprint()}
+        ) as draft,
     ):
         if not draft.published:
-            if not (draft.path / "zarr.json").exists():
-                discard(draft.parts.folder)
-                with file_errors(output, "write"):
+            with file_errors(output, "write"):
+                if not is_file(draft.path / "zarr.json"):
+                    delete(draft.parts.folder)
                     packed_array.create(draft.path, array.shape, array.dtype, axis, size)
             work = partial(store_chunk, draft.path, str(output), input, axis, shape)
             job = Job("pack", "Packing", dataset, size, work, merge=None, finish=list)

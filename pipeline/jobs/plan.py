@@ -11,14 +11,16 @@ from calispan.pipeline.execution.chunks import default_chunk_size, split, thread
 from calispan.pipeline.execution.graph import JobGraph
 from calispan.pipeline.execution.job import Job, entry_fingerprint, job_token, token_of
 from calispan.pipeline.execution.local import Local, count_workers
+from calispan.pipeline.jobs.inputs import open_inputs_if_any
 from calispan.pipeline.jobs.screening import without_bad_samples
-from calispan.tasks.backends import ModelLike, load_model
+from calispan.tasks.backends import ModelLike
 from calispan.tasks.chunk.record import observed_tensors, record_chunk
 from calispan.tasks.chunk.recorded import Subject, merge_recorded, recorded_runs
 from calispan.tasks.core.errors import CalispanError, at_least, plural, printable
 from calispan.tasks.core.model import Model
 from calispan.tasks.core.runs import Runs
-from calispan.tasks.datasets import DataLike, open_dataset
+from calispan.tasks.core.selection import index_spans
+from calispan.tasks.datasets import DataLike
 from calispan.tasks.datasets.dataset import Dataset
 from calispan.tasks.statistics import ALWAYS, statistic_named
 
@@ -73,7 +75,10 @@ class Plan:
             "dataset": printable(dataset.source.label),
             "samples": len(dataset),
             "fingerprint": job_token(of_data),
+            "source": token_of(of_data["data"], of_data["preprocessing"]),
+            "chosen": ",".join(index_spans(dataset.samples)),
             "preprocessing": dataset.preprocessing,
+            "state": model.state if model and model.entry in model.stateful else "",
             "model": printable(model.label) if model else "",
             "arguments": list(dataset.arguments),
             "available": dataset.source.count,
@@ -111,6 +116,7 @@ def plan(
     data: DataLike,
     model: ModelLike | None = None,
     *,
+    state: str | None = None,
     histograms: bool = False,
     per_channel: bool = False,
     chunk_size: int | None = None,
@@ -121,14 +127,14 @@ def plan(
     Args:
         data: A Dataset, or anything that `open_dataset` takes.
         model: The float model. Without one, the dataset's own tensors are recorded.
+        state: For a model that keeps state between calls: "stream" or "reset".
         histograms: Also count all values.
         per_channel: Also keep each channel's minimum, maximum, mean and variance.
         chunk_size: Samples per task. By default it follows their size, and `workers`.
         workers: How many workers to plan for. By default, the cores available.
     """
     at_least(1, chunk_size=chunk_size)
-    loaded = None if model is None else load_model(model)
-    dataset = open_dataset(data, loaded)
+    dataset, loaded = open_inputs_if_any(data, model, None, state)
     dataset.check_typed()
     dataset = without_bad_samples(dataset, Local(None, count_workers(workers)))
     if not observed_tensors(dataset, loaded):
@@ -139,5 +145,6 @@ def plan(
     chunk_size = chunk_size or default_chunk_size(
         dataset, workers, bool(loaded), histograms or per_channel
     )
+    chunk_size = len(dataset) if dataset.stream else chunk_size
     asked = {"histograms": histograms, "per_channel": per_channel}
     return Plan(dataset, loaded, chunk_size, tuple(name for name in asked if asked[name]))

@@ -12,6 +12,7 @@ from calispan.pipeline.execution.job import job_token
 from calispan.pipeline.execution.local import Local
 from calispan.pipeline.execution.schedulers import Scheduler, open_scheduler
 from calispan.pipeline.jobs.caveats import Doubts, warn_about_model
+from calispan.pipeline.jobs.inputs import open_inputs_if_any
 from calispan.pipeline.jobs.plan import Plan, plan
 from calispan.pipeline.jobs.screening import without_bad_samples
 from calispan.pipeline.publishing.outputs import Output, job_inputs
@@ -19,21 +20,25 @@ from calispan.pipeline.publishing.publication import open_publication
 from calispan.pipeline.publishing.results import (
     Paths,
     check_appendable,
+    check_room,
     result_outputs,
     write_result,
 )
-from calispan.tasks.backends import ModelLike, load_model
+from calispan.tasks.backends import ModelLike
 from calispan.tasks.chunk.recorded import saved_runs
-from calispan.tasks.core.errors import CalispanError
+from calispan.tasks.core.errors import BadSampleError
 from calispan.tasks.core.model import Model
 from calispan.tasks.core.runs import Runs, take_rows
 from calispan.tasks.core.stream import Stream, stream_of
 from calispan.tasks.core.threads import in_threads
-from calispan.tasks.datasets import DataLike, open_dataset
+from calispan.tasks.datasets import DataLike
 from calispan.tasks.datasets.dataset import Dataset, unchanged
+from calispan.tasks.formats.repeats import telltale_rows, telltales
 from calispan.tasks.formats.results import read_stream
 from calispan.tasks.formats.saved_parts import SavedParts
 from calispan.tasks.storage.scratch import Scratch
+
+_FIRST_OF_A_STREAM = 8
 
 
 def record(
@@ -42,9 +47,11 @@ def record(
     outputs: Paths = (),
     *,
     signature: str | None = None,
+    state: str | None = None,
     histograms: bool = False,
     per_channel: bool = False,
     append: bool = False,
+    force: bool = False,
     overwrite: bool = False,
     chunk_size: int | None = None,
     workers: int | None = None,
@@ -60,9 +67,11 @@ def record(
         model: The float model. Without one, the dataset's own tensors are recorded.
         outputs: Files to write the runs to. Each one's suffix picks its format.
         signature: The entry point that the data feeds, if not the model's first subgraph.
+        state: For a model that keeps state between calls: "stream" or "reset".
         histograms: Also count all values. Of the formats, only a .zarr store keeps them.
         per_channel: Also keep each channel's minimum, maximum, mean and variance, likewise.
         append: Add the runs to existing outputs.
+        force: Append even samples that an output has, or that were prepared in another way.
         overwrite: Replace existing outputs.
         chunk_size: Samples per task. By default it follows their size, and the workers.
         workers: How many threads or processes to use. By default, the cores available.
@@ -70,12 +79,9 @@ def record(
             the one in Dask's configuration, or else the current Client, if there is one.
         progress: Show progress on standard error.
     """
-    if signature and model is None:
-        raise CalispanError("A signature is an entry point of a model. Give the model too.")
-    targets = result_outputs(outputs, append, overwrite)
-    model = None if model is None else load_model(model, signature=signature)
+    targets = result_outputs(outputs, append, overwrite, force)
     options = {"histograms": histograms, "per_channel": per_channel, "chunk_size": chunk_size}
-    dataset = open_dataset(data, model)
+    dataset, model = open_inputs_if_any(data, model, signature, state)
     return record_to(targets, dataset, model, options, scheduler, workers, progress, keep=True)
 
 
@@ -90,6 +96,7 @@ def record_to(
     keep: bool,
 ) -> Runs:
     """Without `keep`, the table is never held whole, and only its first runs are returned."""
+    dataset, model = open_inputs_if_any(dataset, model, None, None)
     for output in outputs:
         output.check_place(job_inputs(dataset, model))
     with ExitStack() as stack:
@@ -98,20 +105,22 @@ def record_to(
         where = stack.enter_context(open_scheduler(scheduler, workers, use_current_client=True))
         dataset = without_bad_samples(dataset, where, progress)
         planned = plan(dataset, model, workers=where.workers, **options)
-        publication, pending = None, list(outputs)
+        publication, pending, fingerprint = None, list(outputs), planned.fingerprint
+        if any(output.is_store for output in outputs):
+            fingerprint = fingerprint | dataset.fingerprint(lasting=True)
         if outputs:
-            publication = ending.enter_context(
-                open_publication(outputs, job_token(planned.fingerprint))
-            )
+            publication = ending.enter_context(open_publication(outputs, job_token(fingerprint)))
             pending = publication.unpublished()
         checkpoint = None
         if store := next((output for output in outputs if output.is_store), None):
-            checkpoint = stack.enter_context(open_checkpoint(store, planned.fingerprint))
+            checkpoint = stack.enter_context(open_checkpoint(store, fingerprint))
             pending = [] if checkpoint.complete else checkpoint.unpublished(pending)
             if not pending:
                 return _from_the_store(store, planned, keep)
         _check_outputs(planned, pending, store)
         runs = _recorded(stack, planned, where, progress, checkpoint, pending, keep)
+        noted = {**planned.subject.recording, "telltales": telltales(runs)}
+        runs = replace(runs, head=replace(runs.head, recordings=(noted,)))
         doubts = Doubts(runs.blocks())
         if publication:
             spread = spread_over(where) if checkpoint and not keep else in_threads
@@ -166,12 +175,27 @@ def _check_outputs(
         if not own_store or output.target != own_store.target:
             output.check_finished()
         output.check_replaceable()
-    check_appendable(outputs, cache(partial(_first_run, planned)))
+    check_room(outputs, len(planned.dataset), planned.subject.tensors)
+    some_runs = cache(partial(_telltale_runs, planned))
+    for output in outputs:
+        if output.append and output.occupied:
+            check_appendable(output, some_runs())
 
 
-def _first_run(planned: Plan) -> Runs:
-    first = replace(planned, dataset=open_dataset(planned.dataset, limit=1))
-    return execute(first.job, Local("sync", 1))
+def _telltale_runs(planned: Plan) -> Stream:
+    """A few runs that stand for all. Samples that fail are left for the job itself to name."""
+    dataset = planned.dataset
+    rows = telltale_rows(min(len(dataset), _FIRST_OF_A_STREAM) if dataset.stream else len(dataset))
+
+    def recorded(rows: Sequence[int]) -> Runs:
+        few = replace(dataset, samples=tuple(dataset.samples[row] for row in rows))
+        return execute(replace(planned, dataset=few, chunk_size=len(rows)).job, Local("sync", 1))
+
+    try:
+        runs = recorded(rows)
+    except BadSampleError:
+        runs = recorded(rows[:1])
+    return stream_of(replace(runs, recordings=(planned.subject.recording,)))
 
 
 def _run(

@@ -1,8 +1,8 @@
 """Write a diagnosis as a web page."""
 
-from calispan.pipeline.jobs.diagnose import diagnose
+from calispan.pipeline.jobs.diagnose import diagnosed
 from calispan.pipeline.publishing.outputs import PathArg, checked_output, job_inputs
-from calispan.pipeline.publishing.publish import publish_bytes
+from calispan.pipeline.publishing.publish import publish_one
 from calispan.pipeline.publishing.results import RunsLike
 from calispan.pipeline.report.diagnosis import Diagnosis
 from calispan.pipeline.report.diagnosis_page import diagnosis_page
@@ -33,7 +33,8 @@ def report(
     model = None if model is None else load_model(model)
     files = [as_path(given) for given in (runs, against) if not isinstance(given, Runs | None)]
     target = checked_output(output, overwrite, [*files, *job_inputs(None, model)])
-    found = diagnose(runs, model, against=against)
+    found = diagnosed(runs, model, against, target.path.absolute().parent)
     subject = model.path.name if model else "" if isinstance(runs, Runs) else files[0].name
-    publish_bytes({target: diagnosis_page(found, subject)})
+    page = diagnosis_page(found, subject)
+    publish_one(target, lambda path: path.write_bytes(page))
     return found

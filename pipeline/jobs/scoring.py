@@ -1,7 +1,12 @@
 """The jobs that measure quantized models, for `compare` and for `quantize`."""
 
+import math
+import re
 from collections.abc import Sequence
 from functools import partial
+from pathlib import Path
+
+import numpy as np
 
 from calispan.pipeline.execution.chunks import default_chunk_size
 from calispan.pipeline.execution.job import Job
@@ -9,17 +14,19 @@ from calispan.pipeline.execution.schedulers import Scheduler
 from calispan.tasks.chunk.score import (
     Judge,
     Metric,
+    by_chance,
     concatenated,
     output_errors,
     output_scores,
     tensor_errors,
 )
-from calispan.tasks.core.errors import CalispanError
+from calispan.tasks.core.errors import CalispanError, listing
 from calispan.tasks.core.goal import Goal
 from calispan.tasks.core.model import Loaded, Model
 from calispan.tasks.core.scores import Scores
 from calispan.tasks.core.statistic import Arrays
 from calispan.tasks.datasets.dataset import Dataset
+from calispan.tasks.datasets.items import BESIDE
 from calispan.tasks.formats.labels import LabelsLike, read_labels
 
 
@@ -29,15 +36,42 @@ def judge_for(
     """With the user's own measure, and as yet no parts."""
     if labels is not None and metric is not None:
         raise CalispanError("labels and metric contradict each other. Give one.")
-    if labels is not None:
-        return Judge(
-            (), read_labels(labels, dataset.source.count, dataset.source.label), "accuracy"
-        )
-    if goal.max_drop is not None and metric is None:
+    gates = goal.max_drop is not None
+    if metric is not None or (labels is None and not gates):
+        return Judge((), metric, chance=partial(by_chance, metric) if metric and gates else None)
+    accuracy = read_labels(_labels(dataset, labels), dataset.source.count, dataset.source.label)
+    classes, counts = np.unique(accuracy.classes[np.asarray(dataset.samples)], return_counts=True)
+    shares = dict(zip(classes.tolist(), counts / len(dataset), strict=True))
+    return Judge((), accuracy, "accuracy", partial(accuracy.by_chance, shares))
+
+
+def _labels(dataset: Dataset, labels: LabelsLike | None) -> LabelsLike:
+    """Those that the samples carry, if those are meant. No shuffling can part the two."""
+    source = dataset.source
+    single = [x for x in source.extras if math.prod(x.unit_shape) == 1]
+    if labels is None:
+        names = [x.name for x in single if x.dtype.kind in "iu"]
+        likely = [name for name in names if re.fullmatch("labels?|targets?|y|class", name.lower())]
+        if len(names := likely or names) != 1:
+            choices = f" The samples also hold {listing(names)}." if names else ""
+            raise CalispanError(
+                "--max-drop needs something to measure. "
+                f"Give --labels, or metric= in Python.{choices}"
+            )
+    else:
+        wanted = str(labels) if isinstance(labels, str | int) else None
+        if not (names := [x.name for x in single if x.name.removeprefix(BESIDE) == wanted]):
+            return labels
+    if isinstance(labels, str) and Path(labels).is_file():
         raise CalispanError(
-            "--max-drop needs something to measure. Give --labels, or metric= in Python."
+            f"'{labels}' is both a file and a part of {source.label}. "
+            f"For the file, give ./{labels}."
         )
-    return Judge((), metric)
+    found = np.zeros(source.count)
+    found[np.asarray(dataset.samples)] = [
+        x.item() for x in source.read_extra(names[0], dataset.samples)
+    ]
+    return found
 
 
 def scoring_job(
@@ -66,7 +100,6 @@ def ranking_job(
     model: Model | Loaded,
     quantized: Model | Loaded,
     where: Scheduler,
-    centred: bool = False,
 ) -> Job[Arrays]:
     """Gives the errors of the tensors that match by name."""
     return Job(
@@ -74,7 +107,7 @@ def ranking_job(
         activity="Comparing",
         rows=dataset,
         chunk_size=default_chunk_size(dataset, where.workers, runs_model=True),
-        work=partial(tensor_errors, _described(model), _described(quantized), centred),
+        work=partial(tensor_errors, _described(model), _described(quantized)),
         merge=concatenated,
         finish=concatenated,
         models=[model, quantized],

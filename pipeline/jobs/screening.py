@@ -37,4 +37,5 @@ def without_bad_samples(dataset: Dataset, where: Scheduler, progress: bool = Fal
     warn(f"{dataset.source.label}: skipping {plural(len(bad), 'bad sample')}: {listing(bad, 20)}.")
     skipped = ({"sample": x, "reason": why} for x, why in zip(bad, reasons, strict=True))
     kept = tuple(np.setdiff1d(dataset.samples, bad).tolist())
-    return replace(dataset, samples=kept, skip_bad=0, skipped=(*dataset.skipped, *skipped))
+    dataset = replace(dataset, samples=kept, stream=dataset.stream and kept)
+    return replace(dataset, skip_bad=0, skipped=(*dataset.skipped, *skipped))

@@ -2,20 +2,20 @@
 
 import errno
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from functools import partial
 
 from filelock import FileLock, Timeout
 
 from calispan.pipeline.publishing import receipts
 from calispan.pipeline.publishing.outputs import Output
-from calispan.tasks.core.errors import CalispanError, ResourceError, file_errors, log
+from calispan.tasks.core.errors import file_errors, log
 from calispan.tasks.formats import zarr_commit
+from calispan.tasks.formats.zarr_io import unless_damaged
 from calispan.tasks.storage.lease import Lease
 from calispan.tasks.storage.paths import discard, is_remote
 
 _NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP, errno.EINVAL)
-_leases: dict[str, Lease] = {}
 
 
 @contextmanager
@@ -26,21 +26,9 @@ def locked(outputs: Sequence[Output]) -> Iterator[None]:
             waiting = partial(log.info, f"Waiting for another job that is writing {output.path}.")
             with file_errors(output.path, "write"):
                 if is_remote(output.path) or not _flock(stack, output, waiting):
-                    lease = Lease(output.beside("lease"))
-                    lease.acquire(waiting)
-                    stack.callback(lease.release)
-                    _leases[str(output.target)] = lease
-                    stack.callback(_leases.pop, str(output.target))
+                    stack.enter_context(Lease(output.target, output.beside("lease")).held(waiting))
                 _recover(output)
         yield
-
-
-def check_still_locked(output: Output) -> None:
-    if (lease := _leases.get(str(output.target))) and not lease.is_held():
-        raise ResourceError(
-            f"{output.path}: this job was cut off from it for so long that it lost its turn to "
-            "write. Run the same command again."
-        )
 
 
 def _flock(stack: ExitStack, output: Output, waiting: Callable[[], None]) -> bool:
@@ -73,5 +61,5 @@ def _recover(output: Output) -> None:
         discard(replaced)
     receipts.settle(output)
     if output.is_store:
-        with suppress(CalispanError):  # A damaged store is refused later, or replaced.
+        with unless_damaged():  # Such a store is refused later, or replaced.
             zarr_commit.settle(output.target)

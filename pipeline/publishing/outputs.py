@@ -1,20 +1,23 @@
 """An output path, and whether it may be written."""
 
+import secrets
 import tempfile
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
 
-from calispan.tasks.core.errors import CalispanError, file_errors
+from calispan.tasks.core.errors import CalispanError, ResourceError, file_errors, one_line
 from calispan.tasks.core.model import Model
 from calispan.tasks.datasets.dataset import Dataset
 from calispan.tasks.formats import zarr_store
 from calispan.tasks.formats.zarr_io import is_store_name, is_zarr
 from calispan.tasks.storage.paths import (
     as_path,
-    delete,
+    delete_file,
+    exists,
     files_under,
+    is_file,
     is_folder,
     is_remote,
     names_in,
@@ -30,6 +33,8 @@ class Output:
     overwrite: bool = False
     append: bool = False
     appendable: bool = False
+    force: bool = False
+    """Whether to append even samples that it has, or that were prepared in another way."""
 
     @property
     def target(self) -> Path:
@@ -57,10 +62,23 @@ class Output:
             self._check_inputs(inputs)
             self._check_kind()
             if remote:
-                self.beside("probe").write_bytes(b"")
-                delete(self.beside("probe"))
+                self._check_bucket()
             else:
                 tempfile.TemporaryFile(dir=self.target.parent).close()
+
+    def _check_bucket(self) -> None:
+        """Where nothing can be deleted, a lease could never be given back."""
+        probe, refusal = self.beside(f"{secrets.token_hex(8)}.probe"), ""
+        probe.write_bytes(b"")
+        try:
+            delete_file(probe)
+        except PermissionError as error:
+            refusal = f" ({one_line(error)})"
+        if refusal or is_file(probe):
+            raise ResourceError(
+                f"{self.path}: the bucket refuses to delete objects there{refusal}, which "
+                "calispan must do with its own hidden ones. Allow that, or write to a disk."
+            )
 
     def check_finished(self) -> None:
         if not self.overwrite and zarr_store.is_unfinished(self.target):
@@ -73,14 +91,16 @@ class Output:
     def occupied(self) -> bool:
         """Whether replacing it would lose something that was published."""
         target = self.target
-        if not is_folder(target):
-            return target.is_file()
-        if zarr_store.is_run_store(target):
-            return zarr_store.holds_runs(target) or is_folder(target / zarr_store.KEPT)
-        return any(files_under(target))
+        with file_errors(self.path):
+            if not is_folder(target):
+                return is_file(target)
+            if zarr_store.is_run_store(target):
+                return zarr_store.holds_runs(target) or is_folder(target / zarr_store.KEPT)
+            return any(files_under(target))
 
     def check_replaceable(self) -> None:
-        self._check_kind()
+        with file_errors(self.path):
+            self._check_kind()
         if not (self.overwrite or self.append) and self.occupied:
             append = "--append to add to it or " if self.appendable else ""
             raise CalispanError(f"{self.path}: exists. Use {append}--overwrite to replace it.")
@@ -90,9 +110,7 @@ class Output:
         if is_folder(target):
             if not self.is_store or (not is_zarr(target) and self._holds_other_files()):
                 raise CalispanError(f"{self.path}: is a folder of other files. Use another name.")
-        elif (target.is_file() if is_remote(target) else target.exists()) and (
-            self.is_store or not target.is_file()
-        ):
+        elif exists(target) and (self.is_store or not is_file(target)):
             raise CalispanError(f"{self.path}: is another kind of file. Use another name.")
 
     def _holds_other_files(self) -> bool:
@@ -104,8 +122,8 @@ class Output:
 
     def _check_inputs(self, inputs: Iterable[Path]) -> None:
         target = self.target
-        exists = target.exists()
-        if not exists and not any(map(is_store_name, target.parents)):
+        present = exists(target)
+        if not present and not any(map(is_store_name, target.parents)):
             return
         for path in inputs:
             if is_remote(path) != is_remote(target):
@@ -115,7 +133,7 @@ class Output:
                 source in target.parents and is_store_name(source)
             )
             same = source == target
-            if exists and not is_remote(source):
+            if present and not is_remote(source):
                 same = source.exists() and target.samefile(source)  # Hard links too.
             if nested or same:
                 raise CalispanError(
@@ -127,17 +145,6 @@ def checked_output(path: PathArg, overwrite: bool, inputs: Iterable[Path]) -> Ou
     output = Output(as_path(path), overwrite)
     output.check(inputs)
     return output
-
-
-def checked_outputs(
-    paths: Iterable[PathArg], overwrite: bool, inputs: Collection[Path]
-) -> list[Output]:
-    outputs: dict[Path, Output] = {}
-    for path in paths:
-        output = checked_output(path, overwrite, inputs)
-        if outputs.setdefault(output.target, output) is not output:
-            raise CalispanError(f"{path}: is given as an output twice. Give each its own name.")
-    return list(outputs.values())
 
 
 def job_inputs(dataset: Dataset | None, model: Model | None) -> Iterable[Path]:

@@ -1,16 +1,17 @@
-"""Publish one job's runs to several outputs, exactly once each, however often it is killed."""
+"""Publish one job's results to several outputs, exactly once each, however often it is killed."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 from calispan.pipeline.publishing import receipts
 from calispan.pipeline.publishing.locks import locked
-from calispan.pipeline.publishing.outputs import Output
+from calispan.pipeline.publishing.outputs import Output, PathArg
 from calispan.pipeline.publishing.publish import Writer, commit, staged
-from calispan.tasks.core.errors import file_errors, log
+from calispan.tasks.core.errors import CalispanError, file_errors, log
 from calispan.tasks.core.interrupts import interrupts_deferred, pass_the_last_step
-from calispan.tasks.storage.paths import delete
+from calispan.tasks.storage.paths import as_path, delete
 
 # A job removes its last receipt just after it lets go of its locks.
 _SECONDS_TO_FINISH = 0.5
@@ -38,13 +39,13 @@ class Publication:
         self._lock_files()
         # The first store goes last, so that it is finished only when everything is.
         ordered = [x for x in outputs if not x.is_store] + [x for x in outputs if x.is_store][::-1]
-        with staged(ordered, write, f"{self._job}.staged") as paths, interrupts_deferred():
-            for output, path in paths.items():
+        with staged(ordered, write) as paths, interrupts_deferred():
+            for output, ready in paths.items():
                 with file_errors(output.path, "write"):
                     if not output.append:
                         receipts.void_others(output, self._job)
                     receipts.announce(output, self._job)
-                commit(output, path)
+                commit(output, *ready)
 
     def tidy(self) -> None:
         """Leave only the first output's receipt."""
@@ -76,3 +77,36 @@ def open_publication(outputs: Sequence[Output], job: str) -> Iterator[Publicatio
     pass_the_last_step()
     with file_errors(outputs[0].path, "write"):
         delete(receipts.path_of(outputs[0], job))
+
+
+@contextmanager
+def open_files(
+    paths: Iterable[PathArg], overwrite: bool, inputs: Collection[Path], job: str
+) -> Iterator[Callable[[Sequence[bytes]], None]]:
+    """Check the outputs now, and give the function that writes them all, in their order.
+
+    A job that is killed between two of them can be run again.
+    """
+    outputs: dict[Path, Output] = {}
+    for path in paths:
+        output = Output(as_path(path), overwrite)
+        output.check_place(inputs)
+        if outputs.setdefault(output.target, output) is not output:
+            raise CalispanError(f"{path}: is given as an output twice. Give each its own name.")
+    if not outputs:
+        yield lambda _: None
+        return
+    with open_publication(list(outputs.values()), job) as publication:
+        pending = publication.unpublished()
+        for output in pending:
+            output.check_replaceable()
+
+        def publish(contents: Sequence[bytes]) -> None:
+            own = dict(zip(outputs.values(), contents, strict=True))
+
+            def write(output: Output, path: Path) -> None:
+                path.write_bytes(own[output])
+
+            publication.publish(pending, write)
+
+        yield publish

@@ -13,10 +13,9 @@ from pathlib import Path
 from typing import Any
 
 from calispan.pipeline.publishing.outputs import Output
-from calispan.tasks.core.errors import CalispanError
-from calispan.tasks.formats.zarr_io import attributes
+from calispan.tasks.formats.zarr_io import attributes, unless_damaged
 from calispan.tasks.storage.durable import write_whole
-from calispan.tasks.storage.paths import delete, discard, names_in, stamp
+from calispan.tasks.storage.paths import delete, names_in, stamp
 
 
 def path_of(output: Output, job: str) -> Path:
@@ -47,20 +46,21 @@ def void_others(output: Output, job: str) -> None:
 def settle(output: Output) -> None:
     """Call this on taking the lock. It also removes whatever a killed job had staged."""
     left = list(_left_beside(output))
+    # First, since a job that has lost its lease could still copy from there.
+    for path in (path for path, kind in left if kind != "receipt"):
+        delete(path)
     for path in (path for path, kind in left if kind == "receipt"):
         if "done" not in (receipt := _read(path)):
             if receipt and receipt["before"] != _state(output):
                 _write(path, {"done": [str(output.target)]})
             else:
                 delete(path)
-    for path in (path for path, kind in left if kind != "receipt"):
-        discard(path)
 
 
 def _left_beside(output: Output) -> Iterator[tuple[Path, str]]:
     name = re.escape(output.target.name)
     pattern = re.compile(rf"\.{name}\.(?:[0-9a-f]{{16}}\.)?(staged|receipt|receipt\.draft)")
-    found = map(pattern.fullmatch, names_in(output.target.parent))
+    found = map(pattern.fullmatch, names_in(output.target.parent, f".{output.target.name}."))
     return ((output.target.with_name(match[0]), match[1]) for match in found if match)
 
 
@@ -68,7 +68,7 @@ def _state(output: Output) -> list[Any]:
     if not output.is_store:
         return stamp(output.target)
     found: dict[str, Any] = {}
-    with suppress(CalispanError):
+    with unless_damaged():
         found = attributes(output.target)
     return [found.get("runs"), found.get("recordings")]
 

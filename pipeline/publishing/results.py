@@ -1,17 +1,28 @@
 """Check, read and write result files."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 from calispan.pipeline.publishing.outputs import Output, PathArg
+from calispan.pipeline.publishing.publish import Companion
 from calispan.tasks.backends import ModelLike, load_model
-from calispan.tasks.core.errors import CalispanError
-from calispan.tasks.core.recordings import warn_if_unlike
+from calispan.tasks.core.errors import CalispanError, file_errors
+from calispan.tasks.core.recordings import other_preparation, preparations, share_samples
 from calispan.tasks.core.runs import Runs
 from calispan.tasks.core.stream import Stream, stream_of
+from calispan.tasks.core.tensors import Tensor
+from calispan.tasks.formats import ommd
 from calispan.tasks.formats.matching import check_same_model, name_stream, name_tensors
-from calispan.tasks.formats.results import format_of, read_head, read_runs, read_stream
+from calispan.tasks.formats.ommd_note import encode_note, note_path
+from calispan.tasks.formats.repeats import holds_already, telltales
+from calispan.tasks.formats.results import (
+    format_of,
+    read_head,
+    read_published,
+    read_runs,
+    read_stream,
+)
 from calispan.tasks.formats.zarr_io import is_store_name
 from calispan.tasks.formats.zarr_writing import Spread
 from calispan.tasks.statistics import OPTIONAL, flag_for
@@ -51,34 +62,65 @@ def listed(given: Any) -> list[Any]:
     return [given] if is_path(given) or isinstance(given, Runs) else list(given)
 
 
-def result_outputs(paths: Paths, append: bool, overwrite: bool) -> list[Output]:
+def result_outputs(paths: Paths, append: bool, overwrite: bool, force: bool) -> list[Output]:
     if append and overwrite:
         raise CalispanError("--append and --overwrite contradict each other. Give one.")
+    if force and not append:
+        raise CalispanError("--force only lets --append go on. Give both, or neither.")
     outputs: dict[Path, Output] = {}
     for path in listed(paths):
-        output = Output(as_path(path), overwrite, append, appendable=True)
+        output = Output(as_path(path), overwrite, append, appendable=True, force=force)
         format_of(output.path)
         if outputs.setdefault(output.target, output) is not output:
             raise CalispanError(f"{path}: is given as an output twice. Give it once.")
     return list(outputs.values())
 
 
-def check_appendable(outputs: Sequence[Output], first_run: Callable[[], Runs]) -> None:
-    """Find out before the work whether its runs can join those that the outputs hold."""
+def check_room(outputs: Sequence[Output], count: int, tensors: Sequence[Tensor]) -> None:
     for output in outputs:
-        if output.append and output.occupied:
-            _check_joinable(output, first_run())
+        if format_of(output.path) is ommd:
+            with file_errors(output.path):
+                stored = output.path.stat().st_size if output.append and output.occupied else 0
+            ommd.check_size(output.path, stored, count, tensors)
 
 
-def write_result(runs: Stream, spread: Spread, output: Output, path: Path) -> None:
+def check_appendable(output: Output, runs: Stream) -> Runs:
+    """Gives some of the output's own runs, if these can join them."""
+    earlier = _check_joinable(output, runs.head)
+    check_new(output, earlier, runs)
+    return earlier
+
+
+def check_new(output: Output, earlier: Runs, runs: Stream) -> None:
+    """Runs that were appended by mistake can never be taken out of a histogram."""
+    if output.force:
+        return
+    problem = other_preparation(earlier.recordings, runs.head.recordings)
+    if not problem and (
+        share_samples(earlier.recordings, runs.head.recordings)
+        or holds_already(read_published(output.path), telltales(runs))
+    ):
+        problem = "it already holds the same samples, which would count twice"
+    if problem:
+        raise CalispanError(
+            f"{output.path}: nothing is appended, since {problem}. If that is meant, add --force."
+        )
+
+
+def write_result(runs: Stream, spread: Spread, output: Output, path: Path) -> Companion | None:
     result_format: Any = format_of(output.path)
-    options = {"spread": spread} if output.is_store else {}
+    options, heads = {"spread": spread} if output.is_store else {}, [runs.head]
+    check_room([output], runs.count, runs.head.tensors)
     if output.append and output.occupied:
-        earlier = _check_joinable(output, runs.head)
-        warn_if_unlike(earlier.recordings, runs.head.recordings, str(output.path))
+        heads.insert(0, check_appendable(output, runs))
         result_format.append(runs, output.target, path, **options)
     else:
         result_format.write(runs, path, **options)
+    if result_format is not ommd:
+        return None
+    digest = max(head.model_digest for head in heads)
+    noted = preparations([each for head in heads for each in head.recordings])
+    return note_path(output.path), encode_note(path, digest, noted) if digest or noted else None
 
 
 def _check_joinable(output: Output, runs: Runs) -> Runs:

@@ -1,25 +1,31 @@
 """A quantized model's account as a web page."""
 
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 from calispan.pipeline.report import model_charts
 from calispan.pipeline.report.account import SLOWER, Account
 from calispan.pipeline.report.page import render
 from calispan.tasks.core.errors import listing, plural
+from calispan.tasks.core.goal import Goal
 from calispan.tasks.core.scores import POOR_OUTPUT_DB
 from calispan.tasks.core.text_table import Row
 from calispan.tasks.diagnostics.commands import choosing, command_line, new_name
 from calispan.tasks.diagnostics.findings import Finding, finding, tensor_name
+from calispan.tasks.storage.sharing import relative, relative_names
 
 
-def model_page(account: Account, candidates: Sequence[Row] = (), io: Sequence[Row] = ()) -> bytes:
+def model_page(
+    account: Account, home: Path, candidates: Sequence[Row] = (), io: Sequence[Row] = ()
+) -> bytes:
+    """`home` is the page's folder, from which its paths start."""
     charts = {
         "depth": [model_charts.depth(account)],
         "steps": [model_charts.steps(account)] if account.steps else [],
         "cost": [model_charts.cost(account)],
         "samples": [model_charts.samples(account)],
     }
-    found = list(_findings(account))
+    found = list(_findings(account, home))
     ordered = sorted(account.tensors, key=lambda row: not row["can_round"])
     tensors = [{key: x for key, x in row.items() if key != "can_round"} for row in ordered]
     return render(
@@ -30,16 +36,23 @@ def model_page(account: Account, candidates: Sequence[Row] = (), io: Sequence[Ro
         tensors=tensors,
         candidates=candidates,
         io=io,
+        data_name=relative(account.dataset.source.label, home),
+        worst_samples=[
+            x | {"file": relative_names(x["file"], home)} for x in account.worst_samples
+        ],
     )
 
 
-def _findings(account: Account) -> Iterator[Finding]:
+def _findings(account: Account, home: Path) -> Iterator[Finding]:
     scores = account.scores
     measured = f"On {plural(len(account.dataset), account.kind_of_sample)}: {scores}."
-    faults = {"is ruined": scores.ruined, "falls short": account.shortfalls, "is poor": scores.poor}
+    poor = Goal().shortfalls(scores)
+    faults = {"is ruined": scores.ruined, "falls short": account.shortfalls, "is poor": poor}
     if verdict := next((words for words, found in faults.items() if found), ""):
         why = f"At worst, {listing(faults[verdict], 3)}."
-        remedy = "This gives the fewest layers more precision:"
+        # With integers only, nothing is finer than 16 bits.
+        hopeless = {"--integer-only", "int16"} <= set(account.target_flags)
+        remedy = "" if hopeless else "This looks for the fewest layers to give more precision:"
         yield finding(
             "problem",
             "outputs",
@@ -47,7 +60,7 @@ def _findings(account: Account) -> Iterator[Finding]:
             measured,
             why,
             remedy,
-            command=_again(account),
+            command="" if hopeless else _again(account, home),
         )
     else:
         yield finding("fine", "outputs", "No output is ruined or poor.", measured)
@@ -72,9 +85,10 @@ def _findings(account: Account) -> Iterator[Finding]:
         )
 
 
-def _again(account: Account) -> str:
+def _again(account: Account, home: Path) -> str:
     model = account.model
     signature = ["--signature", model.signature] if model.signature else []
+    signature += ["--state", model.state] if model.state else []
     return command_line(
         "quantize",
         *(account.dataset.arguments or ["<DATA>"]),
@@ -82,5 +96,6 @@ def _again(account: Account) -> str:
         *("--model", str(model.path.absolute()), *signature),
         *account.target_flags,
         *("--min-sqnr", str(POOR_OUTPUT_DB + 5)),
-        *("-o", new_name(model.path.stem, f"mixed.{model.format}")),
+        *("-o", new_name(model.path.stem, f"mixed.{model.format}", home)),
+        home=home,
     )

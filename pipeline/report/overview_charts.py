@@ -1,6 +1,6 @@
 """The charts of a whole diagnosis."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
@@ -70,8 +70,8 @@ def tensors(risk: Risk) -> Chart:
     return bar_chart("The tensors that lose most bits", caption, x, names, bars)
 
 
-def depth(risk: Risk) -> Chart:
-    columns = np.flatnonzero(np.array(risk.flags) != WEIGHTS)
+def depth(risk: Risk, hidden: Collection[int] = ()) -> Chart:
+    columns = np.setdiff1d(np.flatnonzero(np.array(risk.flags) != WEIGHTS), list(hidden))
     names = [tensor_label(risk.whole.tensors[column].row()) for column in columns]
     median, common, whole = np.where(risk.widths.width > 0, risk.widths.width, np.nan)[:, columns]
     series = [

@@ -55,7 +55,7 @@ class TensorCharts:
         return self._histogram(column, self._ends(column))
 
     def channels(self, column: int) -> Chart:
-        found = self.runs.channels(str(self.runs.tensors[column].key))
+        found = self.runs.channels_at(column)
         count = len(found.minima)
         shown = thinned(channel_widths(found), np.arange(count), self.most_marks)
         ends: dict[str, tuple[str, Any]] = {

@@ -1,7 +1,7 @@
 """Model formats, one folder each, behind the Backend protocol."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from os import PathLike
@@ -20,6 +20,7 @@ FORMATS = {
     "onnx": ("onnxruntime",),
 }
 """Each format, by its suffix, with the targets that its ranges can be exported to."""
+_MOST_BYTES = 2**31 - 2**24  # Of a flatbuffer or a protobuf, less room for what we add.
 
 
 def backend_for(suffix: str) -> Backend:
@@ -34,27 +35,45 @@ def backend_for(suffix: str) -> Backend:
     return litert  # Its files say what they are, so any name will do.
 
 
-def load_model(model: ModelLike, *, signature: str | None = None) -> Model:
+def load_model(
+    model: ModelLike, *, signature: str | None = None, state: str | None = None
+) -> Model:
     """Describe a model without keeping its weights.
 
     Args:
         model: A .tflite, .circle or .onnx file. A Model is returned as it is.
         signature: The entry point that data will feed, if not the model's first subgraph.
+        state: For a model that keeps state between calls: "stream" or "reset".
     """
-    if isinstance(model, Model):
-        return model.entered_by(signature)
-    path = as_path(model)
-    with file_errors(path):
-        content = path.read_bytes()
-    with _damage_named(str(path)):
-        described = backend_for(path.suffix.lower().lstrip(".")).describe(path, content)
-    return described.entered_by(signature)
+    if not isinstance(model, Model):
+        path = as_path(model)
+        with file_errors(path):
+            if path.stat().st_size > _MOST_BYTES:
+                raise CalispanError(
+                    f"{path}: larger than the 2 GB that a model's own file can have. Export it "
+                    "with its weights in a file of their own."
+                )
+            content = path.read_bytes()
+        with _damage_named(str(path)):
+            model = backend_for(path.suffix.lower().lstrip(".")).describe(path, content)
+    return model.entered_by(signature).with_state(state)
+
+
+def overriding(model: Model, fed: Collection[str]) -> Model:
+    """With those of its optional inputs that are `fed` as inputs like any other."""
+    names = tuple(spec.name for spec in model.optional_inputs if spec.name in fed)
+    if not names or model.overridden:
+        return model
+    content = backend_for(model.format).without_defaults(with_content(model).content, names)
+    return replace(derived(model, content).model, digest=model.digest, overridden=names)
 
 
 def with_content(model: Model) -> Loaded:
     """With the bytes of the very file that `model` describes."""
     with file_errors(model.label):
         content = model.path.read_bytes()
+    if model.overridden:
+        content = backend_for(model.format).without_defaults(content, model.overridden)
     if hashlib.sha256(content).hexdigest() != model.file_digest:
         raise CalispanError(f"{model.label}: changed after it was loaded. Start the job again.")
     return Loaded(model, content)
@@ -69,7 +88,10 @@ def derived(model: Model, content: bytes, label: str = "") -> Loaded:
     """A changed copy of `model`, which exists only in memory."""
     described = backend_for(model.format).describe(model.path, content)
     return Loaded(
-        replace(described, label=label or model.label).entered_by(model.signature), content
+        replace(described, label=label or model.label, state=model.state).entered_by(
+            model.signature
+        ),
+        content,
     )
 
 

@@ -90,6 +90,8 @@ class Built(NamedTuple):
     """Of the activations that are stored as integers."""
     dynamic: Collection[str] = ()
     """Those of the `integer` operators that take and give floats, and round them as they run."""
+    floats: Collection[str] = ()
+    """The types of the operators in the file that touch a float, other than at a float end."""
 
 
 class Backend(Protocol):
@@ -103,6 +105,12 @@ class Backend(Protocol):
     """Whether quantizing holds the GIL."""
 
     def describe(self, path: Path, content: bytes) -> Model: ...
+
+    def without_defaults(self, content: bytes, names: Sequence[str]) -> bytes:
+        """The model with these optional inputs as its last inputs, which must be fed."""
+
+    def with_defaults(self, content: bytes, original: Model) -> bytes:
+        """Undo that in a model that was made from the original."""
 
     def read_graph(self, loaded: Loaded) -> Graph: ...
 

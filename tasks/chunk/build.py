@@ -34,7 +34,7 @@ def build_chunk(
         else:
             part[f"model/{row}"] = np.frombuffer(built.content, np.uint8)
             part[f"facts/{row}"] = np.array(
-                json.dumps([built.integer, built.grids, list(built.dynamic)])
+                json.dumps([built.integer, built.grids, list(built.dynamic), list(built.floats)])
             )
     return part
 
@@ -45,9 +45,9 @@ def built_models(count: int, parts: Iterable[Arrays]) -> list[Built | CalispanEr
     def built(row: int) -> Built | CalispanError:
         if f"failure/{row}" in whole:
             return CalispanError(whole[f"failure/{row}"].item())
-        integer, grids, dynamic = json.loads(whole[f"facts/{row}"].item())
+        integer, grids, *listed = json.loads(whole[f"facts/{row}"].item())
         content = whole[f"model/{row}"].tobytes()
         grids = {name: Grid(*grid) for name, grid in grids.items()}
-        return Built(content, integer, grids, dynamic)
+        return Built(content, integer, grids, *listed)
 
     return list(map(built, range(count)))

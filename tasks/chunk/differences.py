@@ -18,6 +18,9 @@ class Difference(NamedTuple):
     agreement: float = np.nan
     misshapen: bool = False
     values: int = 0
+    equal: float = np.nan
+    """If the float tensor holds only whole numbers, the share that is the same in both."""
+    stays_whole: bool = False
 
 
 def difference(wanted: NDArray[Any], found: NDArray[Any]) -> Difference:
@@ -38,7 +41,12 @@ def difference(wanted: NDArray[Any], found: NDArray[Any]) -> Difference:
         signal, noise = _dot(x, x), _dot(error, error)
         cosine = np.nan_to_num(_dot(x, y) / np.sqrt(signal * _dot(y, y))) if signal else np.nan
     noise = np.inf if np.isnan(noise) else noise
-    return Difference(signal, noise, cosine, agreement, misshapen, len(x))
+    counts = (float(np.mean(x == y)) if len(x) else 1.0, _is_whole(y)) if _is_whole(x) else ()
+    return Difference(signal, noise, cosine, agreement, misshapen, len(x), *counts)
+
+
+def _is_whole(values: NDArray[np.float64]) -> bool:
+    return all(np.array_equal(part, np.rint(part)) for part in (values[:16], values))
 
 
 def part_sums(

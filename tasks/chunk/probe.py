@@ -59,6 +59,9 @@ class _SubgraphProbe:
         self._probes = Probes(
             exposed, bool(self._columns), shaped=shaped, subgraph=subgraph, calls=True
         )
+        if loaded.model.streams:  # A second run of a sample would move the state on twice.
+            every = frozenset(self._columns)
+            self._probes = self._probes._replace(exposed=every, suspects=every)
         self._fast = self._exact = self._current = self.last = open_session(loaded, self._probes)
         self._rebuilds = self._clean_in_a_row = 0
 

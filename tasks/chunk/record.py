@@ -36,21 +36,23 @@ def record_chunk(
 ) -> Arrays:
     tensors = observed_tensors(chunk, model)
     files: list[str] = []
-    with bench.borrowed("record", partial(_build, model, tensors, statistics, bench)) as tools:
+    build = partial(_build, model, tensors, statistics, bench)
+    with bench.borrowed("record", build, fresh=bool(chunk.stream)) as tools:
 
         def collect(observation: Observation) -> None:
             check_not_stopped()
             for collector in tools.collectors.values():
                 collector.add(observation)
 
-        for batch in chunk.batches():
-            if model and tools.probe:
-                for row in range(len(batch.files)):
-                    with running(model, chunk, chunk.samples[len(files) + row]):
-                        tools.probe.observe([block[row, ...] for block in batch.blocks], collect)
-            else:
+        if model and tools.probe:
+            for index, sample, counts in chunk.in_order():
+                with running(model, chunk, index):
+                    tools.probe.observe(sample.tensors, collect if counts else lambda _: None)
+                files += [sample.file] * counts
+        else:
+            for batch in chunk.batches():
                 collect(_in_data(tensors, batch))
-            files += batch.files
+                files += batch.files
         found = {name: collector.drain() for name, collector in tools.collectors.items()}
     return {"files": np.array(files, str), **flattened(found)}
 

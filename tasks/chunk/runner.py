@@ -37,14 +37,14 @@ class Runner:
         self.columns = self._view.columns
         self._viewer: Viewer | None = None
 
-    def run(self, chunk: Dataset, row: int, inputs: Sequence[NDArray[Any]]) -> Self:
+    def run(self, chunk: Dataset, sample: int, inputs: Sequence[NDArray[Any]]) -> Self:
         check_not_stopped()
         inputs = [inputs[position] for position in self._inputs]
         if not self._viewer:
             if self._guarded and backend_for(self._model.format).MAY_ABORT:
                 check_survives(self._view.loaded, inputs)
             self._viewer = Viewer(self._view.loaded, self.columns.values(), self._guarded)
-        with running(self._model, chunk, chunk.samples[row], not self._guarded):
+        with running(self._model, chunk, sample, not self._guarded):
             self._viewer.run(inputs)
         return self
 

@@ -1,7 +1,7 @@
 """The task that runs a float model and quantized ones on a chunk, and measures their errors."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from typing import Any, NamedTuple
@@ -15,7 +15,7 @@ from calispan.tasks.chunk.workbench import Workbench
 from calispan.tasks.core.errors import CalispanError
 from calispan.tasks.core.model import Model
 from calispan.tasks.core.parts import Parts
-from calispan.tasks.core.scores import Measure, Scores, score
+from calispan.tasks.core.scores import Scores, measure, score
 from calispan.tasks.core.statistic import Arrays
 from calispan.tasks.datasets.dataset import Dataset
 
@@ -28,6 +28,24 @@ class Judge(NamedTuple):
     parts: Sequence[Parts]
     metric: Metric | None = None
     metric_name: str = "metric"
+    chance: Metric | None = None
+    """What a model that knew nothing would get, where a gate depends on the metric."""
+
+
+def by_chance(metric: Metric, sample: int, outputs: list[NDArray[Any]]) -> float:
+    """The metric of outputs whose values have been shuffled and shrunk, or else changed."""
+    random = np.random.default_rng(sample)
+
+    def scrambled(values: NDArray[Any]) -> NDArray[Any]:
+        if values.size == 1:
+            return np.asarray(1 - values if 0 <= values.item() <= 1 else -values, values.dtype)
+        mixed = random.permutation(values.ravel()).reshape(values.shape)
+        return mixed / 2 if values.dtype.kind == "f" else mixed
+
+    try:
+        return float(metric(sample, list(map(scrambled, outputs))))
+    except Exception:  # It is the user's own code, and need not take such outputs.
+        return np.nan
 
 
 def output_errors(
@@ -45,38 +63,48 @@ def output_errors(
             _borrowed(bench, reference, reference, _varying(reference, judge))
         )
         runners: dict[int, Runner] = {}
-        for row, sample in enumerate(chunk.load()):
-            wanted = exact.run(chunk, row, sample.tensors).outputs()
-            members = [
-                parts.members(values.shape, partial(_shape, exact, parts))
-                for parts, values in zip(judge.parts, wanted, strict=True)
-            ]
-            if judge.metric:
-                found["metric"].append(_measured(judge.metric, chunk.samples[row], wanted))
+        for index, sample, counts in chunk.in_order():
+            wanted = exact.run(chunk, index, sample.tensors).outputs()
+            outputs = {}
             for n, model in enumerate(models):
-                if f"failure/{n}" in found:
-                    continue
                 try:
-                    if n not in runners:
-                        runners[n] = stack.enter_context(_borrowed(bench, model, reference))
-                    outputs = runners[n].run(chunk, row, sample.tensors).outputs()
+                    if f"failure/{n}" not in found:
+                        if n not in runners:
+                            runners[n] = stack.enter_context(_borrowed(bench, model, reference))
+                        runners[n].run(chunk, index, sample.tensors)
+                        outputs[n] = runners[n].outputs
                 except CalispanError as error:
                     found[f"failure/{n}"].append(str(error))
-                    continue
-                errors = list(map(difference, wanted, outputs))
-                found[f"errors/{n}"].append(errors)
-                for i, parts in enumerate(judge.parts):
-                    sums = part_sums(
-                        wanted[i], outputs[i], errors[i], members[i], len(parts.labels)
-                    )
-                    found[f"parts/{n}/{i}"].append(sums)
-                if judge.metric:
-                    usable = not any(error.misshapen for error in errors)
-                    value = (
-                        _measured(judge.metric, chunk.samples[row], outputs) if usable else np.nan
-                    )
-                    found[f"metric/{n}"].append(value)
+            if counts:
+                for name, value in _measures(judge, index, exact, wanted, outputs):
+                    found[name].append(value)
     return {name: np.array(values) for name, values in found.items()}
+
+
+def _measures(
+    judge: Judge,
+    index: int,
+    exact: Runner,
+    wanted: list[NDArray[Any]],
+    models: Mapping[int, Callable[[], list[NDArray[Any]]]],
+) -> Iterator[tuple[str, Any]]:
+    members = [
+        parts.members(values.shape, partial(_shape, exact, parts))
+        for parts, values in zip(judge.parts, wanted, strict=True)
+    ]
+    if judge.metric:
+        yield "metric", _measured(judge.metric, index, wanted)
+        yield "chance", _measured(judge.chance, index, wanted) if judge.chance else np.nan
+    for n, read in models.items():
+        outputs = read()
+        errors = list(map(difference, wanted, outputs))
+        yield f"errors/{n}", errors
+        for i, parts in enumerate(judge.parts):
+            sums = part_sums(wanted[i], outputs[i], errors[i], members[i], len(parts.labels))
+            yield f"parts/{n}/{i}", sums
+        if judge.metric:
+            usable = not any(error.misshapen for error in errors)
+            yield f"metric/{n}", _measured(judge.metric, index, outputs) if usable else np.nan
 
 
 def output_scores(
@@ -87,12 +115,10 @@ def output_scores(
     def scores(n: int) -> Scores | CalispanError:
         if f"failure/{n}" in whole:
             return CalispanError(str(whole[f"failure/{n}"][0]))
-        measure = None
-        if judge.metric:
-            means = (float(whole[name].mean()) for name in ("metric", f"metric/{n}"))
-            measure = Measure(judge.metric_name, *means)
+        values = (whole[name] for name in ("metric", f"metric/{n}", "chance"))
+        metric = measure(judge.metric_name, *values) if judge.metric else None
         sums = [whole[f"parts/{n}/{i}"] for i in range(len(judge.parts))]
-        return score(whole[f"errors/{n}"], sums, judge.parts, measure)
+        return score(whole[f"errors/{n}"], sums, judge.parts, metric)
 
     return list(map(scores, range(models)))
 
@@ -113,38 +139,25 @@ def _shape(exact: Runner, parts: Parts, name: str) -> Any:
 
 
 def tensor_errors(
-    reference: Model, model: Model, centred: bool, bench: Workbench, rows: range, chunk: Dataset
+    reference: Model, model: Model, bench: Workbench, rows: range, chunk: Dataset
 ) -> Arrays:
-    """Samples by the reference's tensors by (signal, noise); NaN where there is no match.
-
-    With `centred`, the signal is only what changes from the sample before. A large offset then
-    cannot make a tensor look precise.
-    """
+    """Samples by the reference's tensors by (signal, noise); NaN where there is no match."""
     names = [tensor.name for tensor in reference.tensors]
     unique = {name for name, count in Counter(names).items() if name and count == 1}
     errors = np.full((len(chunk), len(names), 2), np.nan)
-    before: dict[str, NDArray[Any]] = {}
     with (
         _borrowed(bench, reference, reference, unique) as exact,
         _borrowed(bench, model, reference, unique) as runner,
     ):
-        for row, sample in enumerate(chunk.load()):
+        row = -1
+        for index, sample, counts in chunk.in_order():
             for each in (exact, runner):
-                each.run(chunk, row, sample.tensors)
-            for column, name in enumerate(names):
+                each.run(chunk, index, sample.tensors)
+            row += counts
+            for column, name in enumerate(names if counts else ()):
                 if runner.saw(name) and exact.saw(name):
-                    wanted = exact.tensor(name).copy()
-                    errors[row, column] = difference(wanted, runner.tensor(name))[:2]
-                    if centred:
-                        errors[row, column, 0] = _variation(wanted, before.get(name))
-                        before[name] = wanted
+                    errors[row, column] = difference(exact.tensor(name), runner.tensor(name))[:2]
     return {"errors": errors}
-
-
-def _variation(values: NDArray[Any], before: NDArray[Any] | None) -> float:
-    if before is not None and before.shape == values.shape:
-        return difference(values, before).noise / 2
-    return 0.0 if before is None else difference(values, np.full_like(values, values.mean())).noise
 
 
 def concatenated(parts: Iterable[Arrays]) -> Arrays:
@@ -159,4 +172,4 @@ def _borrowed(
     bench: Workbench, model: Model, reference: Model, names: Collection[str] = ()
 ) -> AbstractContextManager[Runner]:
     build = partial(Runner, bench, model, reference, names)
-    return bench.borrowed((model.digest, model.entry, frozenset(names)), build)
+    return bench.borrowed((model.digest, model.entry, frozenset(names)), build, reference.streams)

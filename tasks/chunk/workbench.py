@@ -32,9 +32,14 @@ class Workbench:
         return Loaded(model, self._at_hand[digest])
 
     @contextmanager
-    def borrowed(self, name: Hashable, build: Callable[[], Tool]) -> Iterator[Tool]:
-        """A tool that no other thread is using. After a failure, it is not used again."""
-        idle = self._idle.setdefault(name, [])
+    def borrowed(
+        self, name: Hashable, build: Callable[[], Tool], fresh: bool = False
+    ) -> Iterator[Tool]:
+        """A tool that no other thread is using. After a failure, it is not used again.
+
+        With `fresh`, it has never been used, as a stream's session must not have been.
+        """
+        idle = [] if fresh else self._idle.setdefault(name, [])
         try:
             tool = idle.pop()
         except IndexError:

@@ -12,6 +12,11 @@ from typing import Any
 
 log = logging.getLogger("calispan")
 _NETWORK_LIBRARIES = ("botocore", "aiobotocore", "aiohttp")
+# A key can hold a slash, and pathlib turns the two after the scheme into one.
+_USER = re.compile(
+    r"(?<![\w+.-])((?!(?:file|abfss?|wasbs?):)[A-Za-z][\w+.-]+:)(?://[^/\s]*|//?[^/\s:]+:\S*)@"
+)
+_QUERY = re.compile(r"(?<![\w+.-])((?!file:)[A-Za-z][\w+.-]+:/[^\s?]*)\?[^\s\"']+")
 _BUCKET_REMEDY = "Check the URL, the endpoint and the credentials."
 
 
@@ -20,6 +25,13 @@ class CalispanError(Exception):
 
     row = 0
     """If a job's chunk raised it, that chunk's first row."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(without_secrets(message))
+
+
+class CheckFailedError(CalispanError):
+    """The job ran, but the data or the model did not pass."""
 
 
 class BadSampleError(CalispanError):
@@ -43,6 +55,19 @@ class CalispanWarning(UserWarning):
 
 def warn(message: str) -> None:
     warnings.warn(message, CalispanWarning, stacklevel=3)
+
+
+def without_secrets(text: str) -> str:
+    """With the user part and the query of every URL left out."""
+    return _QUERY.sub(r"\1?...", _USER.sub(r"\1//...@", text)) if ":/" in text else text
+
+
+def refuse_secrets(address: str) -> None:
+    if without_secrets(address) != address:
+        raise CalispanError(
+            f"{address}: has a password, a token or a query in it, which would be printed and "
+            "stored. Give credentials through the environment instead."
+        )
 
 
 @contextmanager

@@ -4,18 +4,22 @@ import math
 from dataclasses import dataclass
 
 from calispan.tasks.core.errors import CalispanError
-from calispan.tasks.core.scores import RUINED_DB, PartScore, Scores
+from calispan.tasks.core.scores import POOR_OUTPUT_DB, POOR_PART_DB, RUINED_DB, PartScore, Scores
 
 _ROUNDING = 1e-9  # So that 1 sample in 100 is a drop of 0.01.
 
 
 @dataclass(frozen=True)
 class Goal:
-    unruined: bool = False
+    sound: bool = True
+    """Whether it must not be poor. A bar of the user's own can lower what that takes."""
     min_sqnr: float | None = None
     max_drop: float | None = None
-    ruined_db: float = RUINED_DB
-    """Below this, a part counts as ruined."""
+    errors: float = 0.0
+    """By how many of its own standard errors each score must clear its bar."""
+    extra_db: float = 0.0
+    ruin_only: bool = False
+    """Whether the only bar is that of ruin."""
 
     def __post_init__(self) -> None:
         if self.min_sqnr is not None and not abs(self.min_sqnr) <= 300:
@@ -28,25 +32,63 @@ class Goal:
         """Whether the user set a bar of their own."""
         return self.min_sqnr is not None or self.max_drop is not None
 
+    def bar(self, part: PartScore) -> float:
+        """In decibels, without any margin."""
+        is_output = part.part == "whole" and part.agreement is None
+        if self.min_sqnr is not None and is_output:
+            return self.min_sqnr
+        if not self.sound:
+            return -math.inf
+        if self.min_sqnr is not None:
+            lowest = min(RUINED_DB, self.min_sqnr)
+            return min(POOR_PART_DB, max(self.min_sqnr - (POOR_OUTPUT_DB - POOR_PART_DB), lowest))
+        if self.ruin_only or self.max_drop is not None:
+            return RUINED_DB
+        return POOR_OUTPUT_DB if is_output else POOR_PART_DB
+
+    def slack(self, part: PartScore) -> float:
+        """The decibels that it has to spare."""
+        if (bar := self.bar(part)) == -math.inf:
+            return math.inf
+        is_lost = part.fault and part.agreement is None
+        return -math.inf if is_lost else part.sqnr_db - bar - self._margin(part)
+
     def allowed_noise(self, part: PartScore) -> float:
-        bars = [self.ruined_db] if self.unruined else []
-        asked = [self.min_sqnr] if self.min_sqnr is not None and part.part == "whole" else []
-        return float(10 ** (-max([*bars, *asked], default=-math.inf) / 10))
+        return float(10 ** (-(self.bar(part) + self._margin(part)) / 10))
 
     def shortfalls(self, scores: Scores) -> list[str]:
         """In words, worst first. Empty if the goal is met."""
-        low = (part for part in scores.parts if part.fault or part.sqnr_db < self.ruined_db)
-        ruined = sorted(low, key=lambda part: -part.noise) if self.unruined else []
-        found = list(map(str, ruined))
-        if self.min_sqnr is not None:
-            floats = {row["output"] for row in scores.outputs if row["sqnr_db"] is not None}
-            wholes = (p for p in scores.parts if p.part == "whole" and p not in ruined)
-            found += [
-                f"{part}, not {self.min_sqnr:g}" if not part.fault else str(part)
-                for part in sorted(wholes, key=lambda part: part.sqnr_db)
-                if part.fault or (part.output in floats and part.sqnr_db < self.min_sqnr)
-            ]
+        low = sorted((part for part in scores.parts if self.slack(part) < 0), key=self.slack)
+        found = list(map(self._in_words, low))
         metric = scores.metric
-        if metric and self.max_drop is not None and not metric.drop <= self.max_drop + _ROUNDING:
-            found.append(f"{metric.name} drops by {metric.drop:.4g}, not at most {self.max_drop:g}")
+        if metric and self.max_drop is not None:
+            margin = metric.error * self.errors / 2
+            if not metric.drop + margin <= self.max_drop + _ROUNDING:
+                doubt = f" give or take {metric.error:.2g}" if margin else ""
+                found.append(
+                    f"{metric.name} drops by {metric.drop:.4g}{doubt}, "
+                    f"not at most {self.max_drop:g}"
+                )
         return found
+
+    def blind_spots(self, scores: Scores) -> list[str]:
+        """Why meeting it would prove nothing, in words."""
+        found = []
+        if not any(
+            part.signal or part.fault or part.agreement is not None for part in scores.parts
+        ):
+            found.append("the float model gives only zeros or NaN on this data")
+        elif self.min_sqnr is not None and all(x.agreement is not None for x in scores.parts):
+            found.append("--min-sqnr measures nothing, since every output holds whole numbers")
+        if self.max_drop is not None and scores.metric and scores.metric.flaw:
+            found.append(f"--max-drop measures nothing, since {scores.metric.flaw}")
+        return found
+
+    def _margin(self, part: PartScore) -> float:
+        return self.errors * part.error_db + self.extra_db
+
+    def _in_words(self, part: PartScore) -> str:
+        if part.fault or part.agreement is not None:
+            return str(part)
+        doubt = f" give or take {part.error_db:.1f}" if part.sqnr_db >= self.bar(part) else ""
+        return f"{part}{doubt}, not {self.bar(part):g}"

@@ -1,11 +1,13 @@
 """Model: what calibration needs to know about a model file."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
-from calispan.tasks.core.errors import CalispanError, listing, plural
+from calispan.tasks.core.errors import CalispanError, listing, one_of, plural
 from calispan.tasks.core.tensors import InputSpec, Tensor
+
+STREAM, RESET = STATES = ("stream", "reset")
 
 
 class Signature(NamedTuple):
@@ -30,6 +32,14 @@ class Subgraph(NamedTuple):
 
     def __str__(self) -> str:
         return f"subgraph {self.number} ({self.role})"
+
+
+class Pixels(NamedTuple):
+    """What a model's own metadata says about its images. Whatever it does not say is None."""
+
+    mean: tuple[float, ...] | None = None
+    std: tuple[float, ...] | None = None
+    channels: str | None = None
 
 
 @dataclass(frozen=True, repr=False)
@@ -62,6 +72,15 @@ class Model:
     """The one that `inputs` and `outputs` are of, if one was chosen."""
     entry: int = 0
     """The subgraph that samples enter by."""
+    pixels: Pixels = field(default_factory=Pixels)
+    stateful: frozenset[int] = frozenset()
+    """The entry points' subgraphs that keep values from one call to the next."""
+    state: str = ""
+    """One of `STATES`, if the user has said."""
+    optional_inputs: tuple[InputSpec, ...] = ()
+    """Those that have a default value, and count as constants."""
+    overridden: tuple[str, ...] = ()
+    """Those that have a default in the file, but are fed. They are the last of `inputs`."""
 
     def entered_by(self, signature: str | None) -> "Model":
         if not signature:
@@ -72,6 +91,30 @@ class Model:
         names = listing((each.name for each in self.signatures), 20)
         remedy = f"Choose from {names}." if names else "It has none, so leave the name out."
         raise CalispanError(f"{self.label}: has no signature '{signature}'. {remedy}")
+
+    def with_state(self, state: str | None) -> "Model":
+        if not state:
+            return self
+        one_of("state", state, STATES)
+        if state == STREAM and not self.stateful:
+            raise CalispanError(
+                f"{self.label}: keeps no state of its own, so --state stream would do nothing. "
+                "Leave it out. State that enters as an input must be in the data."
+            )
+        return replace(self, state=state)
+
+    @property
+    def streams(self) -> bool:
+        """Whether each sample runs from the state that the one before it left."""
+        return self.state == STREAM and self.entry in self.stateful
+
+    def check_state(self) -> None:
+        if self.entry in self.stateful and not self.state:
+            raise CalispanError(
+                f"{self.label}: keeps state from one call to the next, and its ranges depend on "
+                "that. Add --state stream if the samples follow each other in time, or --state "
+                "reset if your program resets the model before each one."
+            )
 
     def columns_of(self, subgraph: int) -> list[int]:
         """The places in `tensors` that one run of that subgraph fills."""

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from calispan.tasks.core.channel_axes import channel_axes
 from calispan.tasks.core.graph import Graph, Kind, Operator, Shape
+from calispan.tasks.core.whole_numbers import may_be_whole
 
 MOST_CHANNELS = 64
 _KEEPING = (Kind.RESHAPE, Kind.TRANSPOSE, Kind.CAST)
@@ -46,6 +47,9 @@ class Parts:
     """Empty unless there are several."""
     _softmaxes: tuple[bool, ...]
     _root: _Source
+    bounded: bool = False
+    """Whether it holds only probabilities, of which none can be huge."""
+    may_be_whole: bool = False
 
     @cached_property
     def labels(self) -> list[str]:
@@ -74,13 +78,17 @@ class Parts:
 
 
 def output_parts(graph: Graph, entry: int = 0) -> list[Parts]:
-    axes, found = channel_axes(graph), []
+    axes, whole, found = channel_axes(graph), may_be_whole(graph), []
     for output in graph.scopes[entry].outputs:
         leaves: list[str] = []
         root = _trace(graph, output, leaves)
-        softmaxes = tuple(_is_softmax(graph, name) for name in leaves)
+        makers = [_last_to_compute(graph, name) for name in leaves]
+        softmaxes = tuple(bool(x and x.gives_probabilities) for x in makers)
+        bounded = all(x and (x.gives_probabilities or x.kind is Kind.SIGMOID) for x in makers)
         pieces = tuple(leaves) if len(leaves) > 1 else ()
-        found.append(Parts(output, axes.get(output, -1), pieces, softmaxes, root))
+        found.append(
+            Parts(output, axes.get(output, -1), pieces, softmaxes, root, bounded, output in whole)
+        )
     return found
 
 
@@ -106,10 +114,10 @@ def _passed_on(graph: Graph, operator: Operator) -> str:
     return varying[0] if operator.kind in _ELEMENTWISE and len(varying) == 1 else ""
 
 
-def _is_softmax(graph: Graph, name: str) -> bool:
+def _last_to_compute(graph: Graph, name: str) -> Operator | None:
     while (maker := graph.makers.get(name)) and maker.kind in (*_KEEPING, Kind.SLICE):
         name = maker.inputs[0]
-    return bool(maker and maker.gives_probabilities)
+    return maker
 
 
 def _pieces(source: _Source, shape_of: ShapeOf) -> NDArray[np.intp]:

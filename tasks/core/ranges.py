@@ -122,12 +122,14 @@ class Ranges:
         ]
 
 
-def correct(ranges: Ranges, corrections: Mapping[str, tuple[float, float]]) -> Ranges:
+def correct(
+    ranges: Ranges, corrections: Mapping[str, tuple[float, float]], strictly: bool = False
+) -> Ranges:
     minima, maxima, columns = ranges.minima.copy(), ranges.maxima.copy(), set(ranges.corrected)
     for name, (low, high) in corrections.items():
         if not -float(FLT_MAX) <= low <= high <= float(FLT_MAX):
             raise CalispanError(f"Cannot set {name} to {low:g},{high:g}. Give finite MIN <= MAX.")
-        column = find_tensor(ranges.tensors, name)
+        column = find_tensor(ranges.tensors, name, strictly)
         minima[column], maxima[column] = low, high
         columns.add(column)
     return replace(ranges, minima=minima, maxima=maxima, corrected=frozenset(columns))

@@ -1,29 +1,44 @@
 """How runs were made. A run store keeps one such note for each job that added to it."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import pairwise
 from typing import Any
 
-from calispan.tasks.core.errors import warn
+from calispan.tasks.core.selection import parse_indices
 
 Recording = Mapping[str, Any]
 
-
-def warn_about_preprocessing(
-    earlier: Sequence[Recording], added: Sequence[Recording], label: str
-) -> None:
-    steps = ((x.get("preprocessing"), y.get("preprocessing")) for x, y in _pairs(earlier, added))
-    if odd := next(((old, new) for old, new in steps if old and new and old != new), None):
-        warn(f"{label}: the preprocessing differs. Some runs had {odd[0]}. Others have {odd[1]}.")
+_PREPARATION = ("preprocessing", "state", "signature")
 
 
-def warn_if_unlike(earlier: Sequence[Recording], added: Sequence[Recording], label: str) -> None:
-    """For an append. Either is allowed, but is more often a mistake."""
-    warn_about_preprocessing(earlier, added, label)
-    same = (y for x, y in _pairs(earlier, added) if x.get("fingerprint") == y.get("fingerprint"))
-    if found := next(same, None):
-        warn(
-            f"{label}: already holds the same samples of {found.get('dataset')}. They count twice."
-        )
+def preparations(recordings: Sequence[Recording]) -> list[dict[str, str]]:
+    """The little of each note that ONE's formats keep: how its samples were prepared."""
+    found = ({key: x.get(key, "") for key in _PREPARATION} for x in recordings)
+    distinct = {tuple(x.values()): x for x in found if x["preprocessing"] or x["state"]}
+    return list(distinct.values())
+
+
+def other_preparation(earlier: Sequence[Recording], added: Sequence[Recording]) -> str:
+    """How the two differ, in words, or ""."""
+    for old, new in _pairs(earlier, added):
+        if old.get("preprocessing") and new.get("preprocessing") not in ("", old["preprocessing"]):
+            return (
+                f"the preprocessing differs. Some runs had {old['preprocessing']}. Others have "
+                f"{new['preprocessing']}"
+            )
+        if "state" in old and new.get("state", old["state"]) != old["state"]:
+            return "some runs were recorded with --state stream, and others not"
+    return ""
+
+
+def share_samples(earlier: Sequence[Recording], added: Sequence[Recording]) -> bool:
+    """Whether two jobs read some of the same samples from the very same data."""
+    for old, new in _pairs(earlier, added):
+        if "source" in old and old["source"] == new.get("source"):
+            spans = sorted(parse_indices(f"{old['chosen']},{new['chosen']}"), key=lambda x: x.start)
+            if any(second.start < first.stop for first, second in pairwise(spans)):
+                return True
+    return False
 
 
 def _pairs(earlier: Sequence[Recording], added: Sequence[Recording]) -> Iterator[tuple[Any, Any]]:

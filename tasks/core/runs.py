@@ -83,9 +83,12 @@ class Runs:
 
     @property
     def indices(self) -> NDArray[np.int64]:
-        """What `exclude` calls each run: its sample's index or, if those repeat, its place."""
-        repeated = len(np.unique(self.samples)) < len(self)
-        return np.arange(len(self)) if repeated else self.samples
+        """A number for each run: its sample's index or, if those repeat, its place."""
+        return np.arange(len(self)) if self.repeats_samples else self.samples
+
+    @property
+    def repeats_samples(self) -> bool:
+        return len(np.unique(self.samples)) < len(self)
 
     @property
     def model_digest(self) -> str:
@@ -103,13 +106,16 @@ class Runs:
         Args:
             name: The tensor's name or key.
         """
+        return self.channels_at(find_tensor(self.tensors, name))
+
+    def channels_at(self, column: int) -> Channels:
         per_channel: Any = self.statistics.get("per_channel")
         if not per_channel:
             raise CalispanError(
                 "These runs have no per-channel figures. Only a whole recording has them: record "
                 "with per_channel=True, or with --per-channel and a .zarr output."
             )
-        found: Channels = per_channel.of(find_tensor(self.tensors, name))
+        found: Channels = per_channel.of(column)
         return found
 
     def select(
@@ -132,9 +138,9 @@ class Runs:
         if isinstance(runs, slice):
             chosen = take_rows(self, runs)
         elif runs is not None:
-            chosen = take_rows(self, listed_rows(self, runs))
+            chosen = take_rows(self, listed_rows(self.samples, runs, "with a slice"))
         if len(self) and not len(chosen):
-            raise CalispanError(f"No run is among {runs}. The samples are {listing(self.indices)}.")
+            raise CalispanError(f"No run is among {runs}. The samples are {listing(self.samples)}.")
         columns = choose_tensors(self.tensors, name, pattern, op_type)
         if len(columns) == len(self.tensors):
             return chosen
@@ -183,9 +189,17 @@ def origins_of(
     return origins
 
 
-def listed_rows(runs: Runs, listed: Indices) -> NDArray[np.bool_]:
-    indices = runs.indices
-    return among(indices, listed, int(indices.max(initial=-1)) + 1, "this result")
+def listed_rows(samples: NDArray[np.int64], listed: Indices, instead: str) -> NDArray[np.bool_]:
+    """The runs of these samples. `instead` says how to choose runs by their place."""
+    found = among(samples, listed, int(samples.max(initial=-1)) + 1, "this result")
+    indices, counts = np.unique(samples[found], return_counts=True)
+    if (counts > 1).any():
+        sample = indices[counts.argmax()]
+        raise CalispanError(
+            f"These runs were merged, and those at {listing(np.flatnonzero(samples == sample))} "
+            f"are all of a sample {sample}. Choose runs by their place, {instead}."
+        )
+    return found
 
 
 def take_rows(runs: Runs, rows: Any) -> Runs:

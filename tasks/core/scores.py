@@ -1,5 +1,6 @@
 """Scores: how close a quantized model comes to its float model."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -8,13 +9,18 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from calispan.tasks.core.errors import plural
 from calispan.tasks.core.graph import Graph
 from calispan.tasks.core.model import Model
 from calispan.tasks.core.parts import Parts
 from calispan.tasks.core.text_table import Row
 
-RUINED_DB, POOR_OUTPUT_DB, _POOR_PART_DB = 6, 15, 10
+RUINED_DB, POOR_OUTPUT_DB, POOR_PART_DB = 6, 15, 10
 _FEWEST_AGREEING = 0.5
+_HUGE = 16
+"""A sample whose output has this many times the median power counts only as much as the median."""
+_DB_PER_LOG = 10 / math.log(10)
+_CHANCE_OF_LUCK = 0.01
 
 
 class PartScore(NamedTuple):
@@ -24,6 +30,11 @@ class PartScore(NamedTuple):
     """Error power over signal power."""
     fault: str = ""
     """What is wrong with it, if it cannot be given in decibels."""
+    error_db: float = 0.0
+    """The standard error of `sqnr_db`, from how much the samples differ."""
+    signal: float = 0.0
+    agreement: float | None = None
+    """For classes, counts or indices. Half of the share that differs stands for their noise."""
 
     @property
     def sqnr_db(self) -> float:
@@ -35,6 +46,8 @@ class PartScore(NamedTuple):
 
     def __str__(self) -> str:
         place = self.output if self.part == "whole" else f"{self.part} of {self.output}"
+        if self.agreement is not None:
+            return f"{place} agrees only {self.agreement:.0%} of the time"
         return f"{place} {self.fault or f'has {self.sqnr_db:.1f} dB'}"
 
 
@@ -44,6 +57,11 @@ class Measure(NamedTuple):
     name: str
     float_model: float
     quantized: float
+    error: float = 0.0
+    """The standard error of the drop."""
+    is_binary: bool = False
+    flaw: str = ""
+    """Why it cannot tell a good model from a bad one, if it cannot."""
 
     @property
     def drop(self) -> float:
@@ -51,6 +69,29 @@ class Measure(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.name} {self.quantized:.4g} (float: {self.float_model:.4g})"
+
+
+def measure(
+    name: str, exact: NDArray[np.float64], found: NDArray[np.float64], chance: NDArray[np.float64]
+) -> Measure:
+    """Each has a value for every sample. `chance` is what a model that knew nothing would get."""
+    count, binary, flaw = len(exact), bool(np.isin([exact, found], (0, 1)).all()), ""
+    luck = float(chance.mean())  # NaN if it was not asked for.
+    if (exact == exact[0]).all() and (found == exact[0]).all() and luck >= exact[0]:
+        flaw = f"{name} is {exact[0]:g} for every sample, whatever the model gives"
+    elif binary and 0 <= luck <= 1 and _binomial_tail(exact.sum(), count, luck) > _CHANCE_OF_LUCK:
+        flaw = (
+            f"the float model's {name} of {exact.mean():.3g} on {plural(count, 'sample')} is no "
+            f"better than chance, which gives {luck:.3g}"
+        )
+    error = float(np.std(exact - found) / math.sqrt(count))
+    return Measure(name, float(exact.mean()), float(found.mean()), error, binary, flaw)
+
+
+def _binomial_tail(least: float, count: int, share: float) -> float:
+    from scipy.special import bdtrc
+
+    return float(bdtrc(int(least) - 1, count, share)) if least else 1.0
 
 
 @dataclass(frozen=True)
@@ -77,16 +118,7 @@ class Scores:
     @property
     def poor_parts(self) -> list[PartScore]:
         """Of the float outputs, worst first."""
-        return [part for part in self._of_floats() if part.sqnr_db < _POOR_PART_DB]
-
-    @property
-    def poor(self) -> list[PartScore]:
-        """Those, and the whole outputs that are poor by a higher bar."""
-        return [
-            part
-            for part in self._of_floats()
-            if part.sqnr_db < (POOR_OUTPUT_DB if part.part == "whole" else _POOR_PART_DB)
-        ]
+        return [part for part in self._of_floats() if part.sqnr_db < POOR_PART_DB]
 
     def _of_floats(self) -> list[PartScore]:
         floats = {row["output"] for row in self.outputs if row["sqnr_db"] is not None}
@@ -122,7 +154,8 @@ class Scores:
             }
             for p in self.parts
         ]
-        metric = {**self.metric._asdict(), "drop": self.metric.drop} if self.metric else None
+        names = ("name", "float_model", "quantized", "drop")
+        metric = {name: getattr(self.metric, name) for name in names} if self.metric else None
         return {**self.row(), "outputs": list(self.outputs), "parts": parts, "metric": metric}
 
     def row(self) -> Row:
@@ -139,11 +172,17 @@ def score(
 
     `sums` has, for each output, samples by parts by (signal, noise, values, whether it exists).
     """
-    ratios, parts = _noise_ratios(errors), []
+    errors, ratios, parts = errors.copy(), np.full(len(layouts), np.nan), []
     outputs: list[Row] = []
     for i, layout in enumerate(layouts):
-        agreement = _mean(errors[:, i, 3])
-        own = list(_part_scores(layout, sums[i], errors[:, i, 4].any(), agreement))
+        weights = np.ones(len(errors)) if layout.bounded else _alike(errors[:, i, 0])
+        counts = layout.may_be_whole and _holds_counts(errors[:, i])
+        if counts:
+            errors[:, i, 3], errors[:, i, :3] = errors[:, i, 6], np.nan
+        ratios[i] = _noise_ratios(errors[:, [i], :2] * weights[:, None, None])[0]
+        agreement, weighed = _mean(errors[:, i, 3]), sums[i] * (not counts)
+        weighed[..., :3] *= weights[:, None, None]
+        own = list(_part_scores(layout, np.nan_to_num(weighed, posinf=np.inf), errors[:, i]))
         worst = max(own, key=lambda part: part.noise) if len(own) > 1 else None
         parts += own
         outputs.append(
@@ -157,6 +196,19 @@ def score(
             }
         )
     return replace(_over_outputs(outputs, ratios, parts, metric), by_sample=_by_sample(errors))
+
+
+def _alike(signals: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Each sample's weight. Otherwise a few huge samples would hide the ruin of all others."""
+    known = np.sort(signals[signals > 0])
+    median = known[(len(known) - 1) // 2] if len(known) else np.inf
+    return np.divide(median, signals, out=np.ones(len(signals)), where=signals > _HUGE * median)
+
+
+def _holds_counts(errors: NDArray[np.float64]) -> bool:
+    """Whole numbers that mostly change, but stay whole, are a rounded signal, as pixels are."""
+    equal, stays_whole = errors[:, 6:8].T
+    return not np.isnan(equal).any() and (equal.mean() >= _FEWEST_AGREEING or not stays_whole.all())
 
 
 def _by_sample(errors: NDArray[np.float64]) -> NDArray[np.float64]:
@@ -188,23 +240,46 @@ def _over_outputs(
 
 
 def _part_scores(
-    layout: Parts, sums: NDArray[np.float64], misshapen: Any, agreement: float | None
+    layout: Parts, sums: NDArray[np.float64], errors: NDArray[np.float64]
 ) -> Iterator[PartScore]:
     signal, noise, count, _ = sums.sum(axis=0).T
-    if misshapen:
+    if errors[:, 4].any():
         yield PartScore(layout.output, "whole", np.inf, "has another shape")
         return
-    if not count[0] and agreement is not None:  # Classes or indices.
+    if not count[0] and (agreement := _mean(errors[:, 3])) is not None:  # Classes or indices.
         fault = f"agrees only {agreement:.0%} of the time" if agreement < _FEWEST_AGREEING else ""
-        yield PartScore(layout.output, "whole", (1 - agreement) / 2, fault)
+        yield PartScore(layout.output, "whole", (1 - agreement) / 2, fault, agreement=agreement)
     channels = sums[:, 1 + len(layout.pieces) :, 3]
     steady = (channels == channels[0]).all()  # An axis whose length varies holds no channels.
+    with np.errstate(all="ignore"):  # The delta method, for the logarithm of a ratio of sums.
+        shares = sums[..., 1] / noise - np.nan_to_num(sums[..., 0] / signal, nan=1 / len(sums))
+        spread = _DB_PER_LOG * np.nan_to_num(np.sqrt((shares**2).sum(axis=0)))
     for i in np.flatnonzero(count[: None if steady else 1 + len(layout.pieces)]):
         # A part that is all zero is judged on the whole output's scale.
         power = signal[i] or signal[0] * count[i] / count[0]
         ratio = float(noise[i] / power if power else np.inf if noise[i] else 0)
         fault = "" if np.isfinite(noise[i]) else "is not finite"
-        yield PartScore(layout.output, layout.labels[i], ratio, fault)
+        yield PartScore(
+            layout.output, layout.labels[i], ratio, fault, float(spread[i]), float(power)
+        )
+
+
+def pooled(scores: Sequence[Scores]) -> Scores:
+    """The parts of several models that were each scored on other samples, as those of one."""
+    groups, parts = defaultdict(list), []
+    for part in (part for each in scores for part in each.parts):
+        groups[part[:2]].append(part)
+    for own in groups.values():
+        weights = np.array([part.signal for part in own])
+        noise = float(
+            np.average([x.noise for x in own], weights=weights if weights.all() else None)
+        )
+        if own[0].agreement is None:
+            fault = max(part.fault for part in own)
+            parts.append(own[0]._replace(noise=noise, fault=fault, error_db=0))
+        else:
+            parts.append(own[0]._replace(noise=noise, fault="", agreement=1 - 2 * noise))
+    return replace(scores[0], parts=tuple(parts), metric=None)
 
 
 def rank_tensors(errors: NDArray[np.float64], model: Model, graph: Graph) -> list[Row]:

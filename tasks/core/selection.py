@@ -13,6 +13,7 @@ from calispan.tasks.core.tensors import Tensor
 
 Indices = str | int | Iterable[int]
 Names = str | Iterable[str] | None
+_MAIN_GRAPH = "model_0/subg_0/"
 _SPAN = re.compile(r"(\d{1,18})(?:-(\d{1,18}))?")
 
 
@@ -39,15 +40,22 @@ def parse_indices(indices: Indices) -> list[range]:
     return spans
 
 
+def index_spans(indices: Sequence[int] | NDArray[np.int64]) -> list[str]:
+    """Such as ["3", "40-45"]."""
+    ordered = np.unique(indices)
+    pieces = np.split(ordered, np.flatnonzero(np.diff(ordered) > 1) + 1) if len(ordered) else []
+    return [f"{x[0]}-{x[-1]}" if len(x) > 1 else str(x[0]) for x in pieces]
+
+
 def among(
-    samples: NDArray[np.int64], indices: Indices, count: int, label: str
+    samples: NDArray[np.int64], indices: Indices, count: int, label: str, noun: str = "sample"
 ) -> NDArray[np.bool_]:
     """Which of `samples` are listed in `indices`, which must all be below `count`."""
     listed = np.zeros(count, bool)
     for span in parse_indices(indices):
         if span.start < 0 or span.stop > count:
             odd = span.start if span.start < 0 else span[-1]
-            raise CalispanError(f"{label}: has no sample {odd}. Choose from 0 to {count - 1}.")
+            raise CalispanError(f"{label}: has no {noun} {odd}. Choose from 0 to {count - 1}.")
         listed[span.start : span.stop] = True
     return listed[samples]
 
@@ -67,9 +75,17 @@ def select(
     return tuple(kept.tolist())
 
 
-def find_tensor(tensors: tuple[Tensor, ...], name: str) -> int:
+def find_tensor(tensors: tuple[Tensor, ...], name: str, strictly: bool = False) -> int:
+    """A name goes before a key. With `strictly`, one that is another tensor's key is refused."""
     found = [i for i, tensor in enumerate(tensors) if tensor.name == name]
-    found = found or [i for i, tensor in enumerate(tensors) if str(tensor.key) == name]
+    key = str(name).removeprefix(_MAIN_GRAPH)
+    keyed = [i for i, tensor in enumerate(tensors) if str(tensor.key) == key]
+    if strictly and found and keyed and found != keyed:
+        raise CalispanError(
+            f"'{name}' is the name of {tensors[found[0]].key}, and also the key of "
+            f"{tensors[keyed[0]].label}. Write a key in full, as in {_MAIN_GRAPH}{key}."
+        )
+    found = found or keyed
     if len(found) > 1:
         keys = listing(tensors[i].key for i in found)
         raise CalispanError(f"Several tensors are named '{name}'. Use a key: {keys}.")

@@ -7,14 +7,16 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
-from calispan.tasks.backends import ModelLike, load_model
+from calispan.tasks.backends import ModelLike, load_model, overriding
 from calispan.tasks.core.errors import CalispanError, at_least
 from calispan.tasks.core.selection import Indices, select
 from calispan.tasks.datasets.arrays import ArraySource
+from calispan.tasks.datasets.batches import holds_batches
 from calispan.tasks.datasets.dataset import Dataset
-from calispan.tasks.datasets.detect import is_array, open_source
+from calispan.tasks.datasets.detect import check_no_group, is_array, open_source
 from calispan.tasks.datasets.files import FileSource
 from calispan.tasks.datasets.images import Preprocessing
+from calispan.tasks.datasets.one_hdf5 import OneHdf5Source
 from calispan.tasks.datasets.python_data import open_python_data
 from calispan.tasks.datasets.sentences import open_sentences
 from calispan.tasks.datasets.source import DEFAULT_GROUP, Source
@@ -36,6 +38,7 @@ def open_dataset(
     transform: Callable[[Any], Any] | None = None,
     fingerprint: str | None = None,
     skip_bad: int = 0,
+    sparse: bool = False,
 ) -> Dataset:
     """Describe a dataset without loading it.
 
@@ -54,6 +57,7 @@ def open_dataset(
         fingerprint: For Python data, a name that you change whenever the data or the transform
             does. Only with one can a job resume.
         skip_bad: How many unreadable samples a job may leave out, with a warning.
+        sparse: Read what an HDF5 or Zarr file never stored as its fill value, and do not refuse it.
     """
     loaded = None if model is None else load_model(model)
     if loaded:
@@ -62,10 +66,17 @@ def open_dataset(
     if max_length is not None and tokenizer is None:
         raise CalispanError("--max-length is for sentences. Give --tokenizer too.")
     if isinstance(data, Dataset):
-        if preprocessing or group != DEFAULT_GROUP or tokenizer or transform or fingerprint:
+        if (
+            preprocessing
+            or group != DEFAULT_GROUP
+            or tokenizer
+            or transform
+            or fingerprint
+            or sparse
+        ):
             raise CalispanError(
                 "Give group and preprocessing when the dataset is first opened, and likewise "
-                "tokenizer, transform and fingerprint."
+                "tokenizer, transform, fingerprint and sparse."
             )
         dataset = replace(data, skip_bad=skip_bad or data.skip_bad)
         dataset = _chosen(dataset, limit, exclude)
@@ -82,7 +93,7 @@ def open_dataset(
     if tokenizer is not None:
         source: Source = open_sentences(as_path(data), as_path(tokenizer), max_length)
     elif is_stored:
-        source = open_source(data, group, preprocessing)
+        source = open_source(data, group, preprocessing, sparse)
     else:
         at_least(1, limit=limit)
         source = open_python_data(data, transform, fingerprint, limit)
@@ -91,12 +102,21 @@ def open_dataset(
             f"{source.label}: is not made of images, so --resize, --mean, --std, --channels and "
             "--layout would do nothing. Leave them out."
         )
-    source = source.for_model(loaded) if isinstance(source, ArraySource) else source
+    if not isinstance(source, ArraySource | OneHdf5Source):
+        check_no_group(source.label, group)
+    if isinstance(source, ArraySource):
+        loaded = loaded and overriding(loaded, source.fed(loaded))
+        source = source.for_model(loaded)
     arguments = _arguments(data, group, preprocessing, tokenizer, max_length)
-    whole = Dataset(source, range(source.count), skip_bad=skip_bad, arguments=arguments)
-    if isinstance(source, FileSource):  # Files wait for the choice: the first may be excluded.
-        return _chosen(whole, limit, exclude).for_model(loaded)
-    return _chosen(whole.for_model(loaded), limit, exclude)
+    arguments += ("--sparse",) * (sparse and bool(arguments))
+    dataset = Dataset(source, range(source.count), skip_bad=skip_bad, arguments=arguments)
+    # Files wait for the choice, since the first may be left out. Batches are split before it.
+    if isinstance(source, FileSource) and not holds_batches(source, loaded):
+        return _chosen(dataset, limit, exclude).for_model(loaded)
+    dataset = _chosen(dataset.for_model(loaded), limit, exclude)
+    if not skip_bad:
+        dataset.source.check_complete(dataset.samples)
+    return dataset
 
 
 def _arguments(
@@ -125,4 +145,5 @@ def _arguments(
 def _chosen(dataset: Dataset, limit: int | None, exclude: Indices) -> Dataset:
     source = dataset.source
     samples = select(dataset.samples, limit, exclude, source.count, source.label)
-    return replace(dataset, samples=samples)
+    stream = dataset.stream if samples == dataset.samples else ()
+    return replace(dataset, samples=samples, stream=stream)

@@ -1,6 +1,7 @@
 """Dataset: where the samples are, and how to load them as a model needs them."""
 
 import hashlib
+from bisect import bisect_right
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -9,12 +10,16 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from calispan.tasks.backends import overriding
 from calispan.tasks.core.errors import BadSampleError, CalispanError, ResourceError, plural
 from calispan.tasks.core.model import Model
 from calispan.tasks.core.pack import pack
 from calispan.tasks.core.tensors import InputSpec
 from calispan.tasks.core.text_table import html_table
+from calispan.tasks.datasets.batches import unbatched
 from calispan.tasks.datasets.conform import MismatchError, check_typed, decode_raw
+from calispan.tasks.datasets.images import ImageDecoder
+from calispan.tasks.datasets.python_data import ItemSource
 from calispan.tasks.datasets.source import Sample, Source
 
 # A batch of this size stays in the cache, and keeps memory independent of the chunk size.
@@ -42,6 +47,8 @@ class Dataset:
     """Each one that was left out for that, with the reason."""
     arguments: tuple[str, ...] = ()
     """The path and flags that give a command this source. Empty for data that is only in Python."""
+    stream: Sequence[int] = ()
+    """For a model that keeps state, the samples that run in turn. `samples` are among them."""
 
     def __len__(self) -> int:
         return len(self.samples)
@@ -90,7 +97,10 @@ class Dataset:
         return html_table(repr(self)[1:-1], rows)
 
     def for_model(self, model: Model | None) -> "Dataset":
+        model = model and overriding(model, self.source.fed(model))
         source = self._fitted(model)
+        if source.inputs != self.source.inputs or not self.model_inputs:
+            source = unbatched(source, model, isinstance(source, ItemSource))
         if source.count != self.source.count:  # Batches were split into samples.
             if len(self) != self.source.count:
                 raise CalispanError(f"{source.label}: holds batches. Open it with its model.")
@@ -102,7 +112,9 @@ class Dataset:
                 f"{source.label}: each sample has {plural(len(source.inputs), 'input')}, but "
                 f"{model.label} expects {len(model.inputs)}. Give one tensor per model input."
             )
-        return replace(self, source=source, model_inputs=model.inputs, model_label=model.label)
+        stream = (self.stream or self.samples) if model.streams else ()
+        fitted = {"model_inputs": model.inputs, "model_label": model.label, "stream": stream}
+        return replace(self, source=source, **fitted)  # type: ignore[arg-type]
 
     def _fitted(self, model: Model | None) -> Source:
         for sample in self.samples[: self.skip_bad]:
@@ -112,7 +124,9 @@ class Dataset:
 
     def chunk(self, samples: Sequence[int]) -> "Dataset":
         """The part that one task needs."""
-        return replace(self, source=self.source.narrow(samples), samples=samples, skipped=())
+        stream = self.stream[: bisect_right(self.stream, samples[-1])] if self.stream else ()
+        source = self.source.narrow(stream or samples)
+        return replace(self, source=source, samples=samples, skipped=(), stream=stream)
 
     @property
     def preprocessing(self) -> str:
@@ -123,11 +137,11 @@ class Dataset:
     def sample_bytes(self) -> int:
         return sum(spec.nbytes for spec in self.source.inputs)
 
-    def fingerprint(self) -> dict[str, str]:
-        """What decides the samples' values, part by part."""
+    def fingerprint(self, lasting: bool = False) -> dict[str, str]:
+        """What decides the samples' values, part by part. With `lasting`, also for a later job."""
         selection = hashlib.sha256(np.asarray(self.samples, np.int64).data).hexdigest()
         return {
-            "data": self.source.fingerprint(),
+            "data": self.source.lasting_fingerprint() if lasting else self.source.fingerprint(),
             "choice of samples": selection,
             "preprocessing": repr(getattr(self.source, "decoder", ""))
             if self.preprocessing
@@ -140,6 +154,18 @@ class Dataset:
                 f"{self.source.label}: holds raw bytes, whose type and shape only the model "
                 "knows. Give it with --model (model= in Python)."
             )
+
+    def check_scaling(self, output: object) -> None:
+        """Images that are stored as floats pass for prepared ones from then on."""
+        if isinstance(decoder := getattr(self.source, "decoder", None), ImageDecoder):
+            decoder.check_scaling(output)
+
+    def in_order(self) -> Iterator[tuple[int, Sample, bool]]:
+        """What a model must run, each with its index and whether it is one of `samples`."""
+        every = self.stream[: bisect_right(self.stream, self.samples[-1])] or self.samples
+        own = set(self.samples) if self.stream else None
+        for index, sample in zip(every, replace(self, samples=every).load(), strict=True):
+            yield index, sample, own is None or index in own
 
     def load(self) -> Iterator[Sample]:
         """Yield every sample, typed and checked."""

@@ -17,33 +17,39 @@ from calispan.tasks.datasets.files import (
     RawDecoder,
     Record,
 )
-from calispan.tasks.datasets.hdf5_checks import check_stored
 from calispan.tasks.datasets.images import ImageDecoder, Preprocessing
 from calispan.tasks.datasets.listings import list_folder, read_list
 from calispan.tasks.datasets.numpy_files import npy_header, npz_headers
 from calispan.tasks.datasets.one_hdf5 import open_one_hdf5
 from calispan.tasks.datasets.source import DEFAULT_GROUP, Source
-from calispan.tasks.datasets.stored_arrays import StoredArray, check_chunks, numpy_array
+from calispan.tasks.datasets.stored_arrays import (
+    hdf5_array,
+    numpy_array,
+    zarr_array,
+)
 from calispan.tasks.formats import hdf5
 from calispan.tasks.formats.zarr_io import is_zarr, zarr_errors
 from calispan.tasks.storage.paths import as_path, for_zarr, is_folder, is_path
 
 _RAW_SUFFIXES = (".bin", ".raw", ".data", ".dat")
+_RIVAL_SHARE = 0.25
 
 
-def open_source(data: Any, group: str, preprocessing: Preprocessing | None) -> Source:
+def open_source(data: Any, group: str, preprocessing: Preprocessing | None, sparse: bool) -> Source:
     """The source, not yet fitted to a model."""
     if not is_path(data):
+        check_no_group("Data in memory", group)
         return _in_memory(data)
     path = as_path(data)
     suffix = path.suffix.lower()
     with file_errors(path):
         if is_folder(path):
-            return _zarr(path, group) if is_zarr(path) else _folder(path, preprocessing)
+            return _zarr(path, group, sparse) if is_zarr(path) else _folder(path, preprocessing)
         path.stat()
     if suffix in hdf5.SUFFIXES or hdf5.is_hdf5(path):
-        return _hdf5(path, group)
+        return _hdf5(path, group, sparse)
     if suffix == ".npy":
+        check_no_group(path, group)
         return ArraySource(str(path), {"0": numpy_array(path, "", npy_header(path))})
     if suffix == ".npz":
         headers = npz_headers(path).items()
@@ -59,6 +65,14 @@ def open_source(data: Any, group: str, preprocessing: Preprocessing | None) -> S
             str(path), path.absolute().parent, records, 1, _decoder(records, preprocessing)
         )
     return _list(path, preprocessing)
+
+
+def check_no_group(label: object, group: str) -> None:
+    if group != DEFAULT_GROUP:
+        raise CalispanError(
+            f"{label}: has no groups or named arrays, so --group {group} would do nothing. "
+            "Leave it out."
+        )
 
 
 def is_array(value: object) -> bool:
@@ -79,7 +93,7 @@ def _in_memory(data: Any) -> Source:
     return ArraySource("arrays", arrays)
 
 
-def _hdf5(path: Path, group: str) -> Source:
+def _hdf5(path: Path, group: str, sparse: bool) -> Source:
     with hdf5.read_hdf5(path) as file:
         node = file.get(group, file if group == DEFAULT_GROUP else None)
         if isinstance(node, h5py.Dataset):
@@ -88,45 +102,48 @@ def _hdf5(path: Path, group: str) -> Source:
             found = {name: item for name, item in node.items() if isinstance(item, h5py.Dataset)}
         else:
             found = {}
-        for item in found.values():
-            check_stored(item, path)
-        arrays = {
-            name: StoredArray(path.absolute(), "hdf5", item.name, item.shape or (), item.dtype)
-            for name, item in found.items()
-        }
-    return ArraySource(str(path), arrays) if arrays else open_one_hdf5(path, group)
+        arrays = {name: hdf5_array(path, item) for name, item in found.items()}
+    if arrays:
+        return ArraySource(str(path), arrays, sparse=sparse)
+    return open_one_hdf5(path, group, sparse)
 
 
-def _zarr(path: Path, group: str) -> Source:
+def _zarr(path: Path, group: str, sparse: bool) -> Source:
     import zarr
 
     with zarr_errors(path):
         node = zarr.open(for_zarr(path), mode="r")
         if "calispan_format" in node.attrs:
             raise CalispanError(f"{path}: holds recorded runs, not samples. Give the dataset.")
-        if isinstance(node, zarr.Group) and (group != DEFAULT_GROUP or group in node):
+        if isinstance(node, zarr.Array):
+            check_no_group(path, group)
+        elif group != DEFAULT_GROUP or group in node:
             if group not in node:
                 raise CalispanError(f"{path}: has no '{group}'. It holds {listing(node)}.")
             node = node[group]
         found = [node] if isinstance(node, zarr.Array) else list(node.array_values())
-        for item in found:
-            check_chunks(item, path)
-    arrays = {
-        item.basename or "0": StoredArray(
-            path.absolute(), "zarr", item.path, item.shape, item.dtype
-        )
-        for item in sorted(found, key=lambda item: item.path)
-    }
-    return ArraySource(str(path), arrays)
+        found.sort(key=lambda item: item.path)
+        arrays = {item.basename or "0": zarr_array(path, item) for item in found}
+    return ArraySource(str(path), arrays, sparse=sparse)
 
 
 def _folder(path: Path, preprocessing: Preprocessing | None) -> Source:
     """Images from the whole tree, else .npy or raw files from the folder itself."""
     names = list_folder(path)
     own = [name for name in names if "/" not in name]
-    raw_count = len(_ending(own, _RAW_SUFFIXES))
-    typed = max(_ending(names, images.SUFFIXES), _ending(own, (".npy",)), key=len)
-    chosen = typed if typed and len(typed) >= raw_count else own
+    kinds = {
+        "images": _ending(names, images.SUFFIXES),
+        ".npy files": _ending(own, (".npy",)),
+        "raw files": _ending(own, _RAW_SUFFIXES),
+    }
+    (kind, most), (rival, next_most), _ = sorted(kinds.items(), key=lambda item: -len(item[1]))
+    # One file of another kind may be the labels, or a preview.
+    if next_most and len(next_most) >= min(len(most), max(2, _RIVAL_SHARE * len(most))):
+        raise CalispanError(
+            f"{path}: holds {len(most):,} {kind} and {len(next_most):,} {rival}, and either could "
+            "be the samples. Move one kind out of it, or give a list file that names the samples."
+        )
+    chosen = most if most and kind != "raw files" else own
     if not chosen:
         raise CalispanError(f"{path}: holds no samples. Expected images, .npy files or raw files.")
     if len(chosen) < len(names):

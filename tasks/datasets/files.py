@@ -1,7 +1,7 @@
 """Samples kept as separate files: a folder, or one of ONE's list files."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Protocol, Self
@@ -14,7 +14,13 @@ from calispan.tasks.core.model import Model
 from calispan.tasks.core.tensors import InputSpec
 from calispan.tasks.datasets.conform import adapt
 from calispan.tasks.datasets.numpy_files import DAMAGE, read_npy
-from calispan.tasks.datasets.source import Sample, Source, fingerprint_files, fingerprint_folder
+from calispan.tasks.datasets.source import (
+    Sample,
+    Source,
+    fingerprint_files,
+    fingerprint_folder,
+    stamp_files,
+)
 from calispan.tasks.storage.paths import is_remote
 
 Record = tuple[str, ...]
@@ -117,10 +123,16 @@ class FileSource(Source):
             yield self.list_file
 
     def fingerprint(self) -> str:
+        return self._digest(fingerprint_files)
+
+    def stamp(self) -> str:
+        return self._digest(stamp_files)
+
+    def _digest(self, of_files: Callable[[Iterable[str]], str]) -> str:
         if is_remote(self.folder):
             return fingerprint_folder(self.folder, self._names())
         folder = str(self.folder)
-        return fingerprint_files(os.path.join(folder, x) for x in self._names())  # noqa: PTH118
+        return of_files(os.path.join(folder, x) for x in self._names())  # noqa: PTH118
 
     def _names(self) -> Iterator[str]:
         records = self.records.values() if isinstance(self.records, Mapping) else self.records

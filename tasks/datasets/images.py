@@ -10,7 +10,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from calispan.tasks.core.errors import CalispanError, at_least, one_of, warn
+from calispan.tasks.core.errors import CalispanError, at_least, one_of
 from calispan.tasks.core.model import Model
 from calispan.tasks.datasets.files import UndecodableError
 from calispan.tasks.datasets.resizing import INTERPOLATIONS, resized, resized_then_cropped
@@ -20,7 +20,7 @@ SUFFIXES = (
     *(".tif", ".tiff", ".ppm", ".pgm"),
 )
 _CHANNEL_COUNTS, _LONGEST_SIDE = (1, 3), 8192
-_TIFF_BITS_PER_SAMPLE = 258
+_TIFF_BITS_PER_SAMPLE, _TIFF_PHOTOMETRIC, _WHITE_IS_ZERO = 258, 262, 0
 
 
 @dataclass(frozen=True)
@@ -30,8 +30,9 @@ class Preprocessing:
     Args:
         resize: "stretch", or "crop" to cut out the centre first.
         mean: One number, or one per channel in the order that `channels` gives.
-        std: Likewise.
-        channels: "rgb" or "bgr".
+        std: Likewise. For a float input, give at least one of the two, unless the model's own
+            metadata does. The other is then 0 or 1.
+        channels: "rgb" or "bgr". By default, what the model's metadata says, or else "rgb".
         layout: "nhwc" or "nchw". By default it is taken from the model.
         resize_to: First bring the shorter side to this length, and then cut out the centre.
         interpolation: "bilinear", "bicubic", "lanczos" or "nearest", as Pillow and torchvision
@@ -39,9 +40,9 @@ class Preprocessing:
     """
 
     resize: str = "stretch"
-    mean: float | Sequence[float] = 0.0
-    std: float | Sequence[float] = 1.0
-    channels: str = "rgb"
+    mean: float | Sequence[float] | None = None
+    std: float | Sequence[float] | None = None
+    channels: str | None = None
     layout: str | None = None
     resize_to: int | None = None
     interpolation: str = "bilinear"
@@ -54,24 +55,34 @@ class Preprocessing:
 
     def __post_init__(self) -> None:
         one_of("resize", self.resize, ("stretch", "crop"))
-        one_of("channels", self.channels, ("rgb", "bgr"))
+        one_of("channels", self.channels or "rgb", ("rgb", "bgr"))
         one_of("layout", self.layout or "nhwc", ("nhwc", "nchw"))
         one_of("interpolation", self.interpolation, INTERPOLATIONS)
         at_least(1, resize_to=self.resize_to)
         if (self.resize_to or 0) > _LONGEST_SIDE:
             raise CalispanError(f"resize_to must be at most {_LONGEST_SIDE}, not {self.resize_to}.")
-        for name in ("mean", "std"):
-            values = np.ravel(getattr(self, name)).astype(float)
+        if self.mean is None and self.std is None:
+            return
+        for name, default in (("mean", 0), ("std", 1)):
+            given = getattr(self, name)
+            values = np.ravel(default if given is None else given).astype(float)
             if len(values) not in _CHANNEL_COUNTS or not np.isfinite(values).all():
                 raise CalispanError(f"{name} needs 1 or 3 finite numbers, not {values.tolist()}.")
             object.__setattr__(self, name, tuple(values.tolist()))
-        if not np.all(self.std):
+        mean, std = map(np.abs, self.scaling)
+        if not std.all():
             raise CalispanError("std must not be 0.")
-        if np.max(np.abs(self.std)) < 1:
-            warn(
-                "mean and std apply to pixels from 0 to 255. If these are for pixels from 0 to 1, "
-                "as PyTorch's are, multiply both by 255."
+        if std.min() < 1 or 0 < mean.max() < 1:
+            mean, std = (x * (255 if x.max() <= 1 else 1) for x in self.scaling)
+            raise CalispanError(
+                "mean and std apply to pixels from 0 to 255, but these look meant for pixels from "
+                f"0 to 1, as PyTorch's are. Give --mean {_numbers(mean)} --std {_numbers(std)}."
             )
+
+    @property
+    def scaling(self) -> tuple[NDArray[Any], NDArray[Any]]:
+        """The mean and the std. Where none is stated, they leave pixels as they are."""
+        return np.array(self.mean or (0.0,)), np.array(self.std or (1.0,))
 
 
 @dataclass(frozen=True)
@@ -88,7 +99,8 @@ class ImageDecoder:
         pixels = np.atleast_3d(self._pixels(paths[0])).astype(np.float32)
         if self.options.channels == "bgr":
             pixels = pixels[:, :, ::-1]
-        pixels = (pixels - np.array(self.options.mean, "f4")) / np.array(self.options.std, "f4")
+        mean, std = self.options.scaling
+        pixels = (pixels - mean.astype("f4")) / std.astype("f4")
         if np.dtype(self.dtype).kind != "f":
             pixels = pixels.round()
         if self.layout == "nchw":
@@ -104,6 +116,8 @@ class ImageDecoder:
                 white, image = _deep_white(stored), ImageOps.exif_transpose(stored)
                 if white:  # Pillow would clip these, not scale them.
                     levels = np.asarray(image) / (white / 255)
+                    if getattr(stored, "tag_v2", {}).get(_TIFF_PHOTOMETRIC) == _WHITE_IS_ZERO:
+                        levels = 255 - levels  # Pillow does that only up to 8 bits.
                     image = Image.fromarray(levels.round().clip(0, 255).astype(np.uint8))
                 if image.mode == "P":
                     image = image.convert("RGBA")
@@ -119,6 +133,24 @@ class ImageDecoder:
         return resized(image, size, options.interpolation, options.resize == "crop")
 
     def for_model(self, model: Model) -> Self:
+        options = self.options
+        options = replace(options, channels=options.channels or model.pixels.channels or "rgb")
+        # Beside an integer input, metadata describes the floats that it stands for.
+        if options.mean is None and model.inputs[0].dtype.kind == "f":
+            options = replace(options, mean=model.pixels.mean, std=model.pixels.std)
+        fitted = replace(self, options=options)._fitted(model)
+        fitted.check_scaling(model.label)
+        return fitted
+
+    def check_scaling(self, taker: object) -> None:
+        if self.options.mean is None and np.dtype(self.dtype).kind == "f":
+            raise CalispanError(
+                f"{taker}: nothing says how pixels are scaled for it, and a wrong guess would "
+                "spoil every range. Give what the model was trained with: --std 255 for 0 to 1, "
+                "--mean 127.5 --std 127.5 for -1 to 1, or --mean 0 --std 1 for raw pixels."
+            )
+
+    def _fitted(self, model: Model) -> Self:
         spec = model.inputs[0]
         shapes = {"nhwc": spec.shape[-3:], "nchw": (*spec.shape[-2:], *spec.shape[-3:-2])}
         layouts = [
@@ -134,8 +166,14 @@ class ImageDecoder:
                 "input with 1 or 3 channels, in one clear place. Check --layout, or give arrays."
             )
         height, width, colours = shapes[layouts[0]]
-        if max(np.size(self.options.mean), np.size(self.options.std)) > (colours or 0):
+        if max(map(len, self.options.scaling)) > (colours or 0):
             raise CalispanError(f"{model.label}: takes grey images. Give one --mean and one --std.")
+        resizing = (self.options.resize, self.options.interpolation) != ("stretch", "bilinear")
+        if resizing and not (width or height or self.options.resize_to):
+            raise CalispanError(
+                f"{model.label}: takes images of any size, so --resize and --interpolation would "
+                "do nothing. Add --resize-to, or leave them out."
+            )
         if (self.options.resize_to or math.inf) < max(width or 0, height or 0):
             raise CalispanError(
                 f"{model.label}: takes {width}x{height} pixels, which cannot be cut out of a side "
@@ -158,13 +196,14 @@ class ImageDecoder:
         )
 
     def _value_range(self) -> tuple[float, float]:
-        ends = (np.array([[0], [255]]) - self.options.mean) / self.options.std
+        mean, std = self.options.scaling
+        ends = (np.array([[0], [255]]) - mean) / std
         return ends.min(), ends.max()
 
     @property
     def description(self) -> str:
         options = self.options
-        mean, std = (",".join(f"{x:g}" for x in np.ravel(v)) for v in (options.mean, options.std))
+        mean, std = map(_numbers, options.scaling)
         size = "x".join(str(length or "any") for length in self.size)
         resize = (
             f"{options.interpolation} {options.resize} to {size}" if any(self.size) else "own size"
@@ -175,10 +214,14 @@ class ImageDecoder:
             )
         low, high = self._value_range()
         return (
-            f"{resize}, {options.channels.upper() if self.colours == 3 else 'grey'}, "
+            f"{resize}, {(options.channels or 'rgb').upper() if self.colours == 3 else 'grey'}, "
             f"{self.layout.upper()}, (pixel - {mean}) / {std}, giving {self.dtype} "
             f"from {low:.4g} to {high:.4g}"
         )
+
+
+def _numbers(values: NDArray[Any]) -> str:
+    return ",".join(f"{x:g}" for x in values)
 
 
 def _deep_white(image: Any) -> int:

@@ -1,6 +1,6 @@
 """One item of a Python dataset, which may be an array, a tensor, a tuple or a dictionary."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -8,14 +8,17 @@ from numpy.typing import NDArray
 
 from calispan.tasks.core.errors import CalispanError
 from calispan.tasks.core.model import Model
-from calispan.tasks.core.tensors import InputSpec
 from calispan.tasks.datasets.conform import choose_inputs
+
+BESIDE = "item "
+"""Starts the name of what follows the inputs, in an item such as ({"x": x}, label)."""
 
 
 def arrays_in(item: Any) -> dict[str, NDArray[Any]]:
     """Its numbers, by name or by place. Text, and whatever else is no array, is left out."""
     if _is_group(item) and len(item) and _holds_inputs(item[0]):  # As in (inputs, label).
-        return arrays_in(item[0])
+        beside = {f"{BESIDE}{place}": x for place, x in enumerate(item) if place}
+        return arrays_in(item[0]) | arrays_in(beside)
     parts = (
         item.items()
         if isinstance(item, Mapping)
@@ -27,6 +30,7 @@ def arrays_in(item: Any) -> dict[str, NDArray[Any]]:
 
 def input_names(arrays: Mapping[str, Any], model: Model | None, label: str) -> tuple[str, ...]:
     """Which of an item's arrays are inputs. A tuple's first ones are."""
+    arrays = {name: x for name, x in arrays.items() if not name.startswith(BESIDE)}
     if not arrays:
         raise CalispanError(
             f"{label}: its first sample holds no numbers. Give arrays, tensors, or tuples or "
@@ -35,16 +39,6 @@ def input_names(arrays: Mapping[str, Any], model: Model | None, label: str) -> t
     return (
         tuple(choose_inputs(arrays, model, label))[: len(model.inputs)] if model else tuple(arrays)
     )
-
-
-def is_batch(shapes: Sequence[tuple[int, ...]], specs: Sequence[InputSpec]) -> bool:
-    """Whether these hold several samples, or could, for a model that takes one at a time."""
-    if not specs or len(shapes) != len(specs) or len({shape[:1] for shape in shapes}) > 1:
-        return False
-    pairs = list(zip(shapes, specs, strict=True))
-    fits = all(spec.accepts(x) or spec.accepts((1, *x)) for x, spec in pairs)
-    rows_fit = all(x and (spec.accepts(x[1:]) or spec.accepts((1, *x[1:]))) for x, spec in pairs)
-    return bool(rows_fit and not fits and shapes[0][0] != 1)
 
 
 def _holds_inputs(value: Any) -> bool:

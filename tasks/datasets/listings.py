@@ -3,18 +3,23 @@
 import io
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from natsort import natsorted, ns
 
-from calispan.tasks.core.errors import CalispanError, file_errors, plural
+from calispan.tasks.core.errors import CalispanError, file_errors, plural, without_secrets
 from calispan.tasks.datasets.files import Record
 from calispan.tasks.formats.zarr_io import is_store_name
-from calispan.tasks.storage.paths import files_under, is_remote, open_binary
+from calispan.tasks.storage import bucket
+from calispan.tasks.storage.paths import files_under, is_file, is_remote, open_binary
 
 _SYSTEM_FILES = ("thumbs.db", "desktop.ini", "__macosx")
 _LIST_ENTRY = re.compile(r'"([^"]+)"|(\S+)')
+_LONGEST_LINE = 2**24
+
+Lines = Sequence[tuple[int, str]]
 
 
 def list_folder(folder: Path) -> list[str]:
@@ -55,17 +60,20 @@ def _walk(folder: Path, prefix: str, above: tuple[Path, ...]) -> Iterator[str]:
 
 def read_lines(path: Path) -> list[tuple[int, str]]:
     """Those that are not blank, with their numbers. Raises UnicodeError if it is not UTF-8 text."""
+    lines = []
     with file_errors(path), io.TextIOWrapper(open_binary(path), "utf-8-sig") as file:
-        lines = [(number, line.strip()) for number, line in enumerate(file, 1) if line.strip()]
-    if any("\0" in line for _, line in lines):
-        raise UnicodeError
+        for number, line in enumerate(iter(lambda: file.readline(_LONGEST_LINE), ""), 1):
+            if "\0" in line or len(line) == _LONGEST_LINE:
+                raise UnicodeError
+            if line.strip():
+                lines.append((number, line.rstrip()))
     return lines
 
 
 def read_list(path: Path) -> tuple[Path, list[Record]]:
     """The folder that a list's paths start from, and each line's paths."""
     try:
-        lines = read_lines(path)
+        lines = [(number, line.strip()) for number, line in read_lines(path)]
     except UnicodeError:
         raise CalispanError(
             f"{path}: not a dataset. Give an .h5, .npy, .npz or .zarr file, a folder, or a list "
@@ -75,36 +83,72 @@ def read_list(path: Path) -> tuple[Path, list[Record]]:
         raise CalispanError(f"{path}: lists no files. Put each sample's files on one line.")
     # ONE resolves paths from the working directory; people also write them from the list's own.
     homes = [path.parent] if is_remote(path) else [Path.cwd(), path.absolute().parent]
-    tests = {home: _existence_test(home) for home in homes}
-    folder = next((x for x in homes if _entries(tests[x], lines[0][1])[1] is None), homes[0])
-    records: list[Record] = []
-    for number, line in lines:
-        names, absent = _entries(tests[folder], line)
-        if absent is not None:
-            raise CalispanError(
-                f"{path}: line {number}: there is no file '{absent[:200]}'. Expected one path per "
-                "model input, separated by spaces; put a path that has spaces in double quotes. "
-                "If these are sentences, give --tokenizer."
-            )
-        if records and len(names) != len(records[0]):
-            raise CalispanError(
-                f"{path}: line {number} has {plural(len(names), 'file')}, but line "
-                f"{lines[0][0]} has {len(records[0])}. Give one file per input on every line."
-            )
-        records.append(names)
+    readings, failures = {}, []
+    for home in dict.fromkeys(homes):
+        records: list[Record] = []
+        try:
+            records.extend(_records(path, lines, _existence_test(home, lines)))
+            readings[home] = records
+        except _NoSuchFileError as error:
+            failures.append((len(records), error))
+    if not readings:
+        raise CalispanError(str(max(failures, key=lambda failure: failure[0])[1]))
+    (folder, records), *others = readings.items()
+    for other, _ in others:
+        for name in (name for record in records for name in record):
+            if not (other / name).is_file() or not (folder / name).samefile(other / name):
+                raise CalispanError(
+                    f"{path}: '{name}' is both in the working directory and beside the list, and "
+                    "either could be meant. Write absolute paths, or run this in the list's folder."
+                )
     return folder, records
 
 
-def _existence_test(folder: Path) -> Callable[[str], bool]:
-    if is_remote(folder):
-        with file_errors(folder):
-            return set(files_under(folder)).__contains__
-    return lambda name: os.path.isfile(os.path.join(folder, name))  # noqa: PTH113, PTH118
+class _NoSuchFileError(Exception):
+    """The list's paths do not start from this folder."""
 
 
-def _entries(exists: Callable[[str], bool], line: str) -> tuple[Record, str | None]:
-    """A line's paths, and the first that is not a file."""
-    if exists(line):
-        return (line,), None
-    names = tuple(quoted or bare for quoted, bare in _LIST_ENTRY.findall(line))
-    return names, next((name for name in names if not exists(name)), None)
+def _records(path: Path, lines: Lines, exists: Callable[[str], bool]) -> Iterator[Record]:
+    width = 0
+    for number, line in lines:
+        names = _split(line)
+        absent = next((name for name in names if not exists(name)), None)
+        if names != (line,) and exists(line):
+            if absent is None and '"' not in line:
+                raise CalispanError(
+                    f"{path}: line {number} could be one file or {len(names)}, since all of those "
+                    "exist. Put each path in double quotes."
+                )
+            names, absent = (line,), None
+        if absent is not None:
+            raise _NoSuchFileError(
+                f"{path}: line {number}: there is no file '{without_secrets(absent)[:200]}'. "
+                "Expected one path per model input, separated by spaces; put a path that has "
+                "spaces in double quotes. If these are sentences, give --tokenizer."
+            )
+        if len(names) != (width := width or len(names)):
+            raise CalispanError(
+                f"{path}: line {number} has {plural(len(names), 'file')}, but line "
+                f"{lines[0][0]} has {width}. Give one file per input on every line."
+            )
+        yield names
+
+
+def _existence_test(folder: Path, lines: Lines) -> Callable[[str], bool]:
+    if not is_remote(folder):
+        return lambda name: os.path.isfile(os.path.join(folder, name))  # noqa: PTH113, PTH118
+    listed = None
+    with file_errors(folder), suppress(PermissionError):
+        listed = set(files_under(folder)) if len(lines) > bucket.MOST_LOOKED_UP else None
+
+    def exists(name: str) -> bool:
+        # To those who may not list a bucket, S3 denies any object that is absent.
+        with file_errors(folder), suppress(PermissionError):
+            return "://" not in name and is_file(folder / name)
+        return False
+
+    return exists if listed is None else listed.__contains__
+
+
+def _split(line: str) -> Record:
+    return tuple(quoted or bare for quoted, bare in _LIST_ENTRY.findall(line))

@@ -8,13 +8,17 @@ from typing import Any, NamedTuple
 
 import h5py
 import numpy as np
-from h5py import h5d, h5g, h5s, h5t
+from h5py import h5d, h5g, h5p, h5s, h5t
 from numpy.typing import NDArray
 
 from calispan.tasks.core.errors import BadSampleError, CalispanError, listing, plural, printable
 from calispan.tasks.core.tensors import InputSpec
-from calispan.tasks.datasets.hdf5_checks import check_filters, check_stored
-from calispan.tasks.datasets.source import Sample, Source, fingerprint_files
+from calispan.tasks.datasets.hdf5_checks import (
+    check_filters,
+    other_files,
+    unwritten_rows,
+)
+from calispan.tasks.datasets.source import SPARSE_REMEDY, Sample, Source, fingerprint_files
 from calispan.tasks.formats.hdf5 import read_hdf5, write_hdf5
 from calispan.tasks.storage.paths import open_binary
 
@@ -22,6 +26,7 @@ from calispan.tasks.storage.paths import open_binary
 _DIRECT_READ_BYTES = 64 * 1024
 # Looking up many samples in a row keeps HDF5 in the cache, and its lock with one thread.
 _BURST_BYTES = 32 * 2**20
+_MOST_BYTES_IN_A_HEADER = 60_000
 
 
 class _Extent(NamedTuple):
@@ -44,6 +49,9 @@ class OneHdf5Source(Source):
     inputs: tuple[InputSpec, ...]
     holds_bytes: bool
     described: bool
+    sparse: bool = False
+    """Whether what was never written may be read as the fill value."""
+    other_files: tuple[Path, ...] = ()
 
     @property
     def raw(self) -> bool:
@@ -54,7 +62,7 @@ class OneHdf5Source(Source):
         burst = max(1, _BURST_BYTES // max(size, _DIRECT_READ_BYTES))
         with read_hdf5(self.path, self.label) as file, open_binary(self.path) as stream:
             group = file[self.group].id
-            readers = [_TensorReader(file, self.path) for _ in self.inputs]
+            readers = [_TensorReader(file, self.path, self.sparse) for _ in self.inputs]
             for start in range(0, len(samples), burst):
                 found, failure = [], None
                 try:
@@ -68,7 +76,7 @@ class OneHdf5Source(Source):
                     raise failure
 
     def paths(self) -> Iterator[Path]:
-        yield self.path
+        yield from (self.path, *self.other_files)
 
     def fingerprint(self) -> str:
         return fingerprint_files(self.paths(), self.group)
@@ -91,18 +99,20 @@ class OneHdf5Source(Source):
             if getattr(error, "errno", None):
                 raise
             raise BadSampleError(
-                f"{self.label}: cannot read sample {sample} ({error}). Expected numeric datasets "
-                f"at {self.group}/{sample}/<input>, with inputs numbered from 0."
+                f"{self.label}: cannot read sample {sample} ({error}). Expected undamaged "
+                f"numeric datasets at {self.group}/{sample}/<input>, numbered from 0."
             ) from error
         description = h5py.Group(record).attrs.get("desc", "") if self.described else ""
+        if isinstance(description, bytes):
+            description = description.decode(errors="replace")
         return tensors, description if isinstance(description, str) else ""
 
 
 class _TensorReader:
     """Reads one input of many samples through h5py's low-level API, which is 3 times faster."""
 
-    def __init__(self, file: h5py.File, path: Path) -> None:
-        self._path = path
+    def __init__(self, file: h5py.File, path: Path, sparse: bool) -> None:
+        self._path, self._sparse = path, sparse
         self._file_number = file.id.fileno if file.userblock_size == 0 else None
         self._stored_type: Any = None
 
@@ -115,14 +125,13 @@ class _TensorReader:
             self._dtype = np.dtype(dataset.dtype.name)
             self._memory_type = h5t.py_create(self._dtype)
             self._same_bytes = stored_type == self._memory_type
-        shape = dataset.shape
-        if self._same_bytes and math.prod(shape) * self._dtype.itemsize >= _DIRECT_READ_BYTES:
-            offset = dataset.get_offset()  # None unless it is stored in one uncompressed piece.
-            if offset is not None and dataset.fileno == self._file_number:
-                return _Extent(offset, shape, self._dtype)
+        shape, offset = dataset.shape, dataset.get_offset()  # None unless it is one plain piece.
+        direct = offset is not None and self._same_bytes and dataset.fileno == self._file_number
+        if direct and math.prod(shape) * self._dtype.itemsize >= _DIRECT_READ_BYTES:
+            return _Extent(offset, shape, self._dtype)
         tensor = np.empty(shape, self._dtype)
         if tensor.size:
-            if not dataset.get_storage_size():
+            if offset is None or not dataset.get_storage_size():
                 self._check_stored(dataset)
             try:
                 dataset.read(h5s.ALL, h5s.ALL, tensor, self._memory_type)
@@ -132,10 +141,17 @@ class _TensorReader:
         return tensor
 
     def _check_stored(self, dataset: Any) -> None:
+        if dataset.get_create_plist().get_layout() == h5d.COMPACT:
+            return
+        stored = h5py.Dataset(dataset)
         try:
-            check_stored(h5py.Dataset(dataset), self._path)
+            gaps = unwritten_rows(stored, self._path).any()
         except CalispanError as error:
             raise BadSampleError(str(error)) from error
+        if gaps and not self._sparse:
+            raise BadSampleError(
+                f"{self._path}: {stored.name} was never written, or only in part. {SPARSE_REMEDY}"
+            )
 
 
 def _loaded(found: _Found, stream: Any) -> NDArray[Any]:
@@ -148,7 +164,7 @@ def _loaded(found: _Found, stream: Any) -> NDArray[Any]:
     return tensor
 
 
-def open_one_hdf5(path: Path, group_name: str) -> OneHdf5Source:
+def open_one_hdf5(path: Path, group_name: str, sparse: bool) -> OneHdf5Source:
     with read_hdf5(path) as file:
         group = file.get(group_name)
         if not isinstance(group, h5py.Group):
@@ -160,7 +176,16 @@ def open_one_hdf5(path: Path, group_name: str) -> OneHdf5Source:
         first = group["0"]
         inputs = tuple(_stored_input(path, first, position) for position in range(len(first) or 1))
         raw, described = "rawData" in group.attrs, "desc" in first.attrs
-        return OneHdf5Source(str(path), path.absolute(), group.name, count, inputs, raw, described)
+        # Where samples are links to other files, the first and the last show that.
+        ends = (group[str(sample)].get("0") for sample in (0, count - 1))
+        linked = {
+            x for end in ends if isinstance(end, h5py.Dataset) for x in other_files(end, path)
+        }
+        if linked:
+            tensors = (x for record in group.values() for x in record.values())
+            linked = {x for tensor in tensors for x in other_files(tensor, path)}
+        found = count, inputs, raw, described, sparse, tuple(sorted(linked))
+        return OneHdf5Source(str(path), path.absolute(), group.name, *found)
 
 
 def _count_samples(path: Path, group: h5py.Group) -> int:
@@ -194,13 +219,23 @@ def _stored_input(path: Path, record: h5py.Group, position: int) -> InputSpec:
 
 
 def write(samples: Iterable[Sample], path: Path, raw: bool = False) -> None:
-    with write_hdf5(path) as file:
+    """With HDF5's own checksums on every value and every header. ONE's HDF5 1.8 reads those."""
+    with write_hdf5(path, libver=("v108", "v108")) as file:
         group = file.create_group("value")
         if raw:
-            group.attrs["rawData"] = "1"
+            group.attrs["rawData"] = np.bytes_("1")
         for number, sample in enumerate(samples):
             record = group.create_group(str(number))
-            if sample.file:
-                record.attrs["desc"] = printable(sample.file)
+            if sample.file:  # At a fixed length, it lies in the header too.
+                text = printable(sample.file).encode()
+                record.attrs.create("desc", text, dtype=h5py.string_dtype(length=len(text)))
             for position, tensor in enumerate(sample.tensors):
-                record.create_dataset(str(position), data=tensor)
+                record.create_dataset(str(position), data=tensor, **_checksummed(tensor))
+
+
+def _checksummed(tensor: NDArray[Any]) -> dict[str, Any]:
+    if tensor.nbytes > _MOST_BYTES_IN_A_HEADER:
+        return {"chunks": tensor.shape, "fletcher32": True}
+    properties = h5p.create(h5p.DATASET_CREATE)
+    properties.set_layout(h5d.COMPACT)
+    return {"dcpl": properties}

@@ -1,8 +1,10 @@
 """Datasets that are Python objects: read by index in the workers, or once through and spooled."""
 
+import math
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any, Self
@@ -14,8 +16,8 @@ from calispan.tasks.core.errors import BadSampleError, CalispanError, file_error
 from calispan.tasks.core.model import Model
 from calispan.tasks.core.tensors import InputSpec
 from calispan.tasks.datasets.conform import adapt
-from calispan.tasks.datasets.items import arrays_in, input_names, is_batch
-from calispan.tasks.datasets.source import UNKNOWN_DATA, Sample, Source
+from calispan.tasks.datasets.items import arrays_in, input_names
+from calispan.tasks.datasets.source import UNKNOWN_DATA, Sample, Shapes, Source
 from calispan.tasks.storage.paths import read_range
 from calispan.tasks.storage.scratch import Scratch
 
@@ -50,10 +52,44 @@ def open_python_data(
 
 
 @dataclass(frozen=True, eq=False)
-class _ItemSource(Source):
+class ItemSource(Source):
     label: str
     count: int
     known_as: str
+    members: tuple[InputSpec, ...] = field(default=(), kw_only=True)
+    """All the numbers in its first item."""
+    inputs: tuple[InputSpec, ...] = field(default=(), kw_only=True)
+    specs: tuple[InputSpec, ...] = field(default=(), kw_only=True)
+
+    @property
+    def names(self) -> Collection[str]:
+        with suppress(BadSampleError):
+            return [spec.name for spec in self.members] or list(self._arrays(0))
+        return ()
+
+    @property
+    def extras(self) -> tuple[InputSpec, ...]:
+        return tuple(spec for spec in self.members if spec not in self.inputs)
+
+    def read(self, samples: Sequence[int]) -> Iterator[Sample]:
+        for tensors in self._read([spec.name for spec in self.inputs], samples):
+            fits = len(self.specs) == len(tensors)
+            yield Sample(list(map(adapt, tensors, self.specs)) if fits else tensors)
+
+    def read_extra(self, name: str, samples: Sequence[int]) -> Iterator[NDArray[Any]]:
+        return (values for (values,) in self._read([name], samples))
+
+    def for_model(self, model: Model | None, first: int = 0) -> Self:
+        if not model and self.inputs:
+            return self
+        members = {x: InputSpec(x, y.dtype, y.shape) for x, y in self._arrays(first).items()}
+        inputs = tuple(members[name] for name in input_names(members, model, self.label))
+        specs = model.inputs if model else ()
+        return replace(self, members=tuple(members.values()), inputs=inputs, specs=specs)
+
+    def fed(self, model: Model) -> Collection[str]:
+        """Only by name, since what follows the inputs in a tuple is usually a label."""
+        return self.names if model.optional_inputs else ()
 
     def paths(self) -> Iterator[Path]:
         return iter(())
@@ -61,39 +97,27 @@ class _ItemSource(Source):
     def fingerprint(self) -> str:
         return self.known_as
 
-    def _sample(
-        self, index: int, arrays: Arrays, names: Sequence[str], specs: Sequence[InputSpec]
-    ) -> Sample:
-        if lacking := [name for name in names if name not in arrays]:
-            raise BadSampleError(f"{self.label}: sample {index} has no numbers as '{lacking[0]}'.")
-        tensors = [arrays[name] for name in names]
-        return Sample(list(map(adapt, tensors, specs)) if len(specs) == len(names) else tensors)
+    def _read(self, names: Sequence[str], samples: Sequence[int]) -> Iterator[list[NDArray[Any]]]:
+        for index in samples:
+            arrays = self._arrays(index)
+            if lacking := [name for name in names if name not in arrays]:
+                raise BadSampleError(
+                    f"{self.label}: sample {index} has no numbers as '{lacking[0]}'."
+                )
+            yield [arrays[name] for name in names]
+
+    def _arrays(self, index: int) -> Arrays:
+        raise NotImplementedError
 
 
 @dataclass(frozen=True, eq=False)
-class IndexedSource(_ItemSource):
+class IndexedSource(ItemSource):
     items: Any
     transform: Transform | None
-    inputs: tuple[InputSpec, ...] = ()
-    specs: tuple[InputSpec, ...] = ()
 
-    def read(self, samples: Sequence[int]) -> Iterator[Sample]:
-        names = [spec.name for spec in self.inputs]
-        return (self._sample(i, self._arrays(i), names, self.specs) for i in samples)
-
-    def for_model(self, model: Model | None, first: int = 0) -> Any:
-        arrays, specs = self._arrays(first), model.inputs if model else self.specs
-        names = (
-            input_names(arrays, model, self.label)
-            if model or not self.inputs
-            else [x.name for x in self.inputs]
-        )
-        if is_batch([arrays[name].shape for name in names], specs):
-            # How many samples there are is known only once every batch has been read.
-            items = map(self._arrays, range(self.count))
-            return _spooled(self.label, self.known_as, items).for_model(model)
-        inputs = tuple(InputSpec(x, arrays[x].dtype, arrays[x].shape) for x in names)
-        return replace(self, inputs=inputs, specs=specs)
+    @property
+    def sizes_to_see(self) -> int:
+        return self.count if isinstance(self.items, list) and not self.transform else 1
 
     def narrow(self, samples: Sequence[int]) -> Self:
         if not isinstance(self.items, list | dict):
@@ -114,7 +138,7 @@ class IndexedSource(_ItemSource):
 
 
 @dataclass(frozen=True, eq=False)
-class SpooledSource(_ItemSource):
+class SpooledSource(ItemSource):
     """One file holds every item, with its arrays end to end."""
 
     path: Path
@@ -122,52 +146,28 @@ class SpooledSource(_ItemSource):
     """The file lasts as long as this does."""
     layouts: Sequence[Mapping[str, tuple[int, tuple[int, ...], str]]] | Mapping[int, Any]
     """For each item, its arrays' offsets, shapes and types."""
-    rows: Sequence[tuple[int, int | None]] | Mapping[int, Any] = ()
-    """For each sample, its item and, where that is a batch, its row."""
-    inputs: tuple[InputSpec, ...] = ()
-    specs: tuple[InputSpec, ...] = ()
 
-    def read(self, samples: Sequence[int]) -> Iterator[Sample]:
-        names = [spec.name for spec in self.inputs]
-        for sample in samples:
-            item, row = self.rows[sample]
-            stored = self.layouts[item]
-            arrays = {name: self._read(stored[name], row) for name in names if name in stored}
-            yield self._sample(sample, arrays, names, self.specs)
+    @property
+    def sizes_to_see(self) -> int:
+        return self.count
 
-    def for_model(self, model: Model | None, first: int = 0) -> Self:
-        if not model and self.inputs:
-            return self
-        names, specs = (
-            input_names(self.layouts[0], model, self.label),
-            model.inputs if model else (),
-        )
-        rows: list[tuple[int, int | None]] = []
-        for item in range(len(self.layouts)):
-            shapes = [self.layouts[item][name][1] for name in names if name in self.layouts[item]]
-            rows += [
-                (item, row) for row in (range(shapes[0][0]) if is_batch(shapes, specs) else [None])
-            ]
-        first_item, skip = self.layouts[0], int(rows[0][1] is not None)
-        inputs = tuple(
-            InputSpec(x, np.dtype(first_item[x][2]), first_item[x][1][skip:]) for x in names
-        )
-        return replace(self, count=len(rows), rows=rows, inputs=inputs, specs=specs)
+    def shapes(self, count: int) -> list[Shapes]:
+        layouts = (self.layouts[item] for item in range(count))
+        return [[own[x.name][1] for x in self.inputs if x.name in own] for own in layouts]
 
     def narrow(self, samples: Sequence[int]) -> Self:
-        rows = {sample: self.rows[sample] for sample in samples}
-        return replace(self, rows=rows, layouts={x: self.layouts[x] for x, _ in rows.values()})
+        return replace(self, layouts={sample: self.layouts[sample] for sample in samples})
 
     def paths(self) -> Iterator[Path]:
         yield self.path
 
-    def _read(self, layout: Any, row: int | None) -> NDArray[Any]:
-        start, shape, dtype = layout
-        shape = shape if row is None else shape[1:]
-        size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    def _arrays(self, index: int) -> Arrays:
+        arrays = {}
         with file_errors(self.path):
-            content = read_range(self.path, start + size * (row or 0), size)
-        return np.frombuffer(content, dtype).reshape(shape)
+            for name, (start, shape, dtype) in self.layouts[index].items():
+                content = read_range(self.path, start, math.prod(shape) * np.dtype(dtype).itemsize)
+                arrays[name] = np.frombuffer(content, dtype).reshape(shape)
+        return arrays
 
 
 def _spooled(label: str, known_as: str, items: Iterable[Arrays]) -> SpooledSource:

@@ -1,44 +1,36 @@
 """A text file with one sentence on each line, which a tokenizer turns into a model's inputs."""
 
+import csv
 import hashlib
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from functools import lru_cache
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
-from calispan.tasks.core.errors import (
-    BadSampleError,
-    CalispanError,
-    at_least,
-    file_errors,
-    listing,
-    one_line,
-    require,
-)
+from calispan.tasks.core.errors import BadSampleError, CalispanError, at_least, listing, one_line
 from calispan.tasks.core.model import Model
 from calispan.tasks.core.tensors import InputSpec
 from calispan.tasks.datasets.listings import read_lines
-from calispan.tasks.datasets.source import Sample, Source
-from calispan.tasks.storage.paths import is_folder
+from calispan.tasks.datasets.source import BY_CONTENT, Sample, Source
+from calispan.tasks.datasets.tokenizing import Tokenizing, open_tokenizer
 
-# What an input holds, by its name. The first that fits counts.
-_ROLES = {"mask": "mask", "types": "type|segment", "positions": "pos", "ids": "id|token|word"}
+# What an input holds, by its whole name. A mere part of a name says nothing: "hidden" has "id".
+_ROLES = {
+    "ids": r"(input_?|token_?|text_?|src_?)*((word|token)_?)?(ids?|tokens)",
+    "mask": r"(input_?)?(attention|attn)?_?masks?",
+    "types": r"(input_?)?(token_?types?|types?|segments?)(_?ids?)?",
+    "positions": r"(input_?)?(positions?|pos)(_?ids?)?",
+    "special": r"special_tokens?_mask",
+}
+_DECORATION = re.compile(r"^serving_default_|([:._]\d+)+$")
 _USUAL_INPUTS = ("input_ids", "attention_mask", "token_type_ids")
-
-
-@dataclass(frozen=True)
-class Tokenizing:
-    """Its repr is part of the data's fingerprint."""
-
-    definition: str = field(repr=False)
-    digest: str
-    max_length: int | None
-    pads: bool = False
+_TABLES = (".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".parquet", ".xlsx")
+_LINES_TO_SEE, _NEARLY_ALL = 200, 0.9
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,44 +45,59 @@ class SentenceSource(Source):
 
     @property
     def preprocessing(self) -> str:
-        length, pads = self.decoder.max_length, self.decoder.pads
-        cut = f"{'padded or cut' if pads else 'cut'} to {length} tokens" if length else "not cut"
-        return f"tokenizer {self.decoder.digest[:12]}, {cut}"
+        own, words = self.decoder, "not cut"
+        if own.length:
+            padded = f"padded{' on the left' * (own.pad_side == 'left')} or " * own.pads
+            words = f"{padded}cut{' on the left' * (own.cut_side == 'left')} to {own.length} tokens"
+        if "positions" in _roles(self.inputs):
+            words += f", positions from {own.first_position}"
+        return f"tokenizer {own.digest[:12]}, {words}"
 
     def read(self, samples: Sequence[int]) -> Iterator[Sample]:
-        tokenizer = _compiled(self.decoder)
-        roles = [_role(spec.name) if self.inputs[1:] else "ids" for spec in self.inputs]
+        roles = _roles(self.inputs)
         for sample in samples:
             line, text = self.sentences[sample]
             try:
-                found = tokenizer.encode(text)
+                values = self.decoder(text)
             except Exception as error:  # It has no class of its own.
                 raise BadSampleError(f"{self.label}: line {line}: {one_line(error)}.") from error
-            values = {"ids": found.ids, "mask": found.attention_mask, "types": found.type_ids}
-            values["positions"] = range(len(found.ids))
             tensors = [
                 np.array(values[role], spec.dtype, ndmin=len(spec.shape))
                 for role, spec in zip(roles, self.inputs, strict=True)
             ]
             yield Sample(tensors, f"line {line}")
 
+    def fed(self, model: Model) -> Collection[str]:
+        return [spec.name for spec in model.optional_inputs if _role(spec.name)]
+
     def for_model(self, model: Model | None, first: int = 0) -> Self:
         length = self.decoder.max_length
         if not model:
             usual = (InputSpec(name, np.dtype(np.int64), (1, length)) for name in _USUAL_INPUTS)
             return self if self.inputs else replace(self, inputs=tuple(usual))
-        roles = [_role(spec.name) if model.inputs[1:] else "ids" for spec in model.inputs]
+        roles = _roles(model.inputs)
         shapes = {spec.shape[-1:] for spec in model.inputs if len(spec.shape) in (1, 2)}
         fits = all(len(spec.shape) in (1, 2) for spec in model.inputs) and len(shapes) == 1
         if not fits or "" in roles or "ids" not in roles or len(set(roles)) < len(roles):
+            unclear = [
+                spec.name for spec, role in zip(model.inputs, roles, strict=True) if not role
+            ]
+            doubt = f" '{unclear[0]}' could be token ids or other values." if unclear else ""
             raise CalispanError(
                 f"{model.label}: takes {listing(f'{x.name} ({x})' for x in model.inputs)}, but "
-                f"sentences give only {listing((*_USUAL_INPUTS, 'position_ids'))}. Give arrays."
+                f"sentences give only {listing((*_USUAL_INPUTS, 'position_ids'))}.{doubt} "
+                "Give arrays."
             )
         ((fixed,),) = shapes
         if fixed and length not in (None, fixed):
             raise CalispanError(
                 f"{model.label}: takes {fixed} tokens, not {length}. Leave --max-length out."
+            )
+        if fixed and self.decoder.pad_id is None:
+            raise CalispanError(
+                f"{model.label}: takes {fixed} tokens, but the tokenizer has no pad token. "
+                "Programs then pad with id 0, or with the token that ends a text. Name yours in "
+                'a tokenizer_config.json beside it, as {"pad_token": "..."}.'
             )
         decoder = replace(self.decoder, max_length=fixed or length, pads=bool(fixed))
         return replace(self, decoder=decoder, inputs=model.inputs)
@@ -105,7 +112,7 @@ class SentenceSource(Source):
         return iter(())
 
     def fingerprint(self) -> str:
-        return hashlib.sha256(repr(self.sentences).encode()).hexdigest()
+        return BY_CONTENT + hashlib.sha256(repr(self.sentences).encode()).hexdigest()
 
     def stamp(self) -> str:
         return ""  # The file was read once.
@@ -113,49 +120,52 @@ class SentenceSource(Source):
 
 def open_sentences(path: Path, tokenizer: Path, max_length: int | None) -> SentenceSource:
     at_least(1, max_length=max_length)
-    with file_errors(tokenizer):
-        tokenizer = tokenizer / "tokenizer.json" if is_folder(tokenizer) else tokenizer
-        definition = tokenizer.read_bytes().decode("utf-8-sig", "replace")
-    decoder = Tokenizing(definition, hashlib.sha256(definition.encode()).hexdigest(), max_length)
+    decoder, is_table = open_tokenizer(tokenizer, max_length), path.suffix.lower() in _TABLES
     try:
-        _compiled(decoder)
-    except CalispanError:
-        raise
-    except Exception as error:
-        raise CalispanError(
-            f"{tokenizer}: not a tokenizer ({one_line(error)}). Give the model's tokenizer.json."
-        ) from error
-    try:
-        lines = read_lines(path)
+        lines = [] if is_table else read_lines(path)
     except UnicodeError:
         raise CalispanError(
             f"{path}: not UTF-8 text. Save it so, with one sentence a line."
         ) from None
+    if is_table or _is_table([text for _, text in lines[:_LINES_TO_SEE]]):
+        raise CalispanError(
+            f"{path}: is a table, whose keys and separators would be tokenized as if they were "
+            "text. Save its sentences as a .txt file, one on each line. For pairs of sentences, "
+            "give the tokenizer's arrays as an .npz file."
+        )
     if not lines:
         raise CalispanError(f"{path}: holds no sentences. Put one on each line.")
     return SentenceSource(str(path), path.absolute(), lines, len(lines), decoder)
 
 
+def _is_table(lines: Sequence[str]) -> bool:
+    """JSON records, columns between tabs, or other columns under a header."""
+    least = max(1, _NEARLY_ALL * len(lines))
+    if sum(map(_is_record, lines)) >= least or sum("\t" in x.strip() for x in lines) >= least:
+        return True
+    for separator in ",;|":
+        with suppress(csv.Error):
+            rows = list(csv.reader(lines, delimiter=separator))
+            for place, header in enumerate(rows[:3]):  # A title may stand above it.
+                named = header[1:] and all(re.fullmatch(r"[A-Za-z_][\w.-]*|", x) for x in header)
+                below = [len(row) == len(header) for row in rows[place + 1 :]]
+                if named and below[1:] and np.mean(below) >= _NEARLY_ALL:
+                    return True
+    return False
+
+
+def _is_record(line: str) -> bool:
+    with suppress(ValueError, RecursionError):
+        return isinstance(json.loads(line.strip().removesuffix(",")), dict | list)
+    return False
+
+
+def _roles(inputs: Sequence[InputSpec]) -> list[str]:
+    """A model's only input holds token ids if it is an integer one, whatever it is called."""
+    roles = [_role(spec.name) for spec in inputs]
+    return ["ids"] if roles == [""] and inputs[0].dtype.kind in "iu" else roles
+
+
 def _role(name: str) -> str:
-    return next((role for role, words in _ROLES.items() if re.search(words, name.lower())), "")
-
-
-@lru_cache(2)
-def _compiled(settings: Tokenizing) -> Any:
-    tokenizers, length = require("tokenizers", "text"), settings.max_length
-    tokenizer = tokenizers.Tokenizer.from_str(settings.definition)
-    if length:
-        tokenizer.truncation = tokenizers.Truncation(length)
-    own, tokenizer.padding = tokenizer.padding, None
-    if settings.pads:
-        names = ("direction", "pad_id", "pad_type_id", "pad_token")
-        options = {name: getattr(own, name) for name in names} if own else _pad_token(settings)
-        tokenizer.padding = tokenizers.Padding(**options, length=length)
-    return tokenizer.compile()
-
-
-def _pad_token(settings: Tokenizing) -> dict[str, Any]:
-    """Many files have such a token, but no padding set. RoBERTa's is not number 0."""
-    added = json.loads(settings.definition).get("added_tokens") or ()
-    found = (x for x in added if x["content"].lower() in ("[pad]", "<pad>"))
-    return next(({"pad_id": x["id"], "pad_token": x["content"]} for x in found), {})
+    plain = _DECORATION.sub("", name.lower())
+    return next((role for role, words in _ROLES.items() if re.fullmatch(words, plain)), "")

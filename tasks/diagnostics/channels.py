@@ -14,7 +14,7 @@ def find_wide_channels(runs: Runs, risk: Risk) -> list[Row]:
     """Worst first. It is empty if channels were not recorded."""
     rows = []
     for column, tensor in enumerate(runs.tensors if "per_channel" in runs.statistics else ()):
-        widths = channel_widths(runs.channels(str(tensor.key)))
+        widths = channel_widths(runs.channels_at(column))
         live = widths[widths > 0]
         if len(live) < _FEWEST_CHANNELS or risk.flags[column]:
             continue

@@ -70,11 +70,9 @@ def _clipped(ours: Spans, theirs: Spans) -> Floats:
 
 
 def _differ(first: Floats, second: Floats, alpha: float) -> bool:
-    """The two-sample Kolmogorov-Smirnov test."""
-    x, y = (np.sort(v[~np.isnan(v)][:: 1 + len(v) // _MOST_TESTED]) for v in (first, second))
-    if not len(x) or not len(y):
-        return False
-    points = np.concatenate([x, y])
-    shares = [np.searchsorted(values, points, side="right") / len(values) for values in (x, y)]
-    critical = np.sqrt(-np.log(alpha / 2) / 2 * (1 / len(x) + 1 / len(y)))
-    return bool(np.abs(shares[0] - shares[1]).max() > critical)
+    """The two-sample Kolmogorov-Smirnov test. Only its exact form can judge a handful of runs."""
+    from scipy.stats import ks_2samp
+
+    x, y = (v[~np.isnan(v)][:: 1 + len(v) // _MOST_TESTED] for v in (first, second))
+    method = "exact" if min(len(x), len(y)) < FEWEST_TO_TEST else "asymp"
+    return bool(len(x) and len(y) and ks_2samp(x, y, method=method).pvalue < alpha)

@@ -1,7 +1,7 @@
 """What was found about the samples: outliers, whether there are enough, and drift."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -83,11 +83,29 @@ def _group_in_words(group: Row) -> str:
         "offset": f"offset by {group['offset']:+.3g}",
     }[group["kind"]]
     where = f" ({group['where']})" if group["where"] else ""
+    words = f"In {plural(group['samples'], 'sample')}{where}, {tensor_name(group)} is"
+    if group["min"] == group["max"]:  # Its figures would be a sample's own value.
+        return f"{words} {group['kind']}."
     return (
-        f"In {plural(group['samples'], 'sample')}{where}, {tensor_name(group)} is {change}: "
-        f"typically {group['min']:.3g} to {group['max']:.3g}, "
+        f"{words} {change}: typically {group['min']:.3g} to {group['max']:.3g}, "
         f"against {group['usual_min']:.3g} to {group['usual_max']:.3g} in the others."
     )
+
+
+def about_sameness(runs: Runs, commands: Commands) -> Iterator[Finding]:
+    """The extremes of data alone can well be the same, so this needs a model's tensors."""
+    inner = [column for column, tensor in enumerate(runs.tensors) if tensor.key.kind != "input"]
+    if inner and len(runs) >= FEWEST_RUNS:
+        tables = runs.minima, runs.maxima
+        if not any((np.fmax.reduce(table) > np.fmin.reduce(table)).any() for table in tables):
+            yield finding(
+                "problem",
+                "outliers",
+                "All samples seem to be the same.",
+                "Every run has the very same extremes, so the ranges will not suit real data.",
+                "This shows what one sample gives:",
+                command=commands.dump(0),
+            )
 
 
 def about_convergence(found: Convergence, outliers: int) -> Finding:

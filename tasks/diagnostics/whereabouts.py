@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from calispan.tasks.core.errors import listing
 from calispan.tasks.core.runs import Runs
+from calispan.tasks.core.selection import index_spans
 from calispan.tasks.core.text_table import Row
 
 _MOST_NAMED, _NEARLY_ALL = 5, 0.9
@@ -26,13 +27,6 @@ def datasets_of(runs: Runs) -> list[str]:
 def sample_name(row: Row, with_dataset: bool) -> str:
     dataset = f" of {row['dataset']}" if with_dataset and row["dataset"] else ""
     return f"{row['sample']}{dataset}" + (f" ({row['file']})" if row["file"] else "")
-
-
-def index_spans(indices: Sequence[int] | NDArray[np.int64]) -> list[str]:
-    """Such as ["3", "40-45"]."""
-    ordered = np.unique(indices)
-    pieces = np.split(ordered, np.flatnonzero(np.diff(ordered) > 1) + 1) if len(ordered) else []
-    return [f"{x[0]}-{x[-1]}" if len(x) > 1 else str(x[0]) for x in pieces]
 
 
 def what_tells_apart(runs: Runs, places: NDArray[np.intp]) -> str:

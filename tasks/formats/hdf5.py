@@ -6,11 +6,12 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
+from typing import Any
 
 import h5py
 
 from calispan.tasks.core.errors import CalispanError, ResourceError, file_errors
-from calispan.tasks.storage.paths import is_remote, open_binary, read_range
+from calispan.tasks.storage.paths import is_file, is_remote, open_binary, read_range
 
 _LOCK_ERRORS = (errno.EAGAIN, errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP)
 _METADATA_CACHE_BYTES = 64 * 1024
@@ -22,7 +23,7 @@ def is_hdf5(path: Path) -> bool:
     with file_errors(path):
         if not is_remote(path):
             return bool(h5py.is_hdf5(path))
-        return path.is_file() and read_range(path, 0, len(_SIGNATURE)) == _SIGNATURE
+        return is_file(path) and read_range(path, 0, len(_SIGNATURE)) == _SIGNATURE
 
 
 @contextmanager
@@ -53,10 +54,10 @@ def read_hdf5(path: Path, label: object = None) -> Iterator[h5py.File]:
 
 
 @contextmanager
-def write_hdf5(path: Path) -> Iterator[h5py.File]:
+def write_hdf5(path: Path, **options: Any) -> Iterator[h5py.File]:
     """Open a file that no one else can see yet."""
     # Through a Python file, a full disk is a plain OSError, and HDF5 can still close cleanly.
-    with path.open("w+b") as stream, h5py.File(stream, "w") as file:
+    with path.open("w+b") as stream, h5py.File(stream, "w", **options) as file:
         yield file
 
 

@@ -1,6 +1,7 @@
 """Each sample's class, from a file or an array, as a measure of a classifier's outputs."""
 
 import io
+from collections.abc import Mapping
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
@@ -10,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from calispan.tasks.core.errors import CalispanError, file_errors, plural
-from calispan.tasks.storage.paths import as_path, is_path
+from calispan.tasks.storage.paths import as_path, is_path, read_small
 
 LabelsLike = str | PathLike[str] | ArrayLike
 _EXPECTED = "Expected each sample's class, as a whole number from 0."
@@ -39,6 +40,15 @@ class Accuracy:
             )
         return float(scores.argmax() == wanted)
 
+    def by_chance(
+        self, shares: Mapping[int, float], _sample: int, outputs: list[NDArray[Any]]
+    ) -> float:
+        """How often the class that it picks is the label of any sample."""
+        scores = outputs[0]
+        if len(shares) == 1:  # Then no order of the labels could be wrong.
+            return 1 / max(2, scores.size)
+        return shares.get(int(scores.item() if scores.size == 1 else scores.argmax()), 0.0)
+
 
 def read_labels(labels: LabelsLike, samples: int, dataset: str) -> Accuracy:
     """`samples` counts all that the dataset holds, chosen or not."""
@@ -60,11 +70,12 @@ def read_labels(labels: LabelsLike, samples: int, dataset: str) -> Accuracy:
 
 
 def _read(path: Path) -> NDArray[Any]:
+    content = read_small(path, "a list of labels")
     try:
         with file_errors(path):
             if path.suffix.lower() == ".npy":
-                return np.lib.format.read_array(io.BytesIO(path.read_bytes()))
-            lines = path.read_text(encoding="utf-8-sig").splitlines()
+                return np.lib.format.read_array(io.BytesIO(content))
+            lines = content.decode("utf-8-sig").splitlines()
     except (ValueError, EOFError) as error:
         raise CalispanError(
             f"{path}: not a .npy file of numbers, nor UTF-8 text. {_EXPECTED}"

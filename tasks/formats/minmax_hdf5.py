@@ -1,7 +1,9 @@
 """ONE's min/max HDF5: [min, max] at /value/run_<r>/model_<m>/subg_<s>/{input_<i>,op_<k>}."""
 
+import json
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
@@ -11,6 +13,7 @@ import numpy as np
 from h5py import h5d, h5g, h5o, h5p, h5s, h5t
 
 from calispan.tasks.core.errors import CalispanError
+from calispan.tasks.core.recordings import preparations
 from calispan.tasks.core.runs import Runs
 from calispan.tasks.core.stream import HEAD_ROWS, Stream
 from calispan.tasks.core.tensors import Tensor, TensorKey
@@ -19,7 +22,7 @@ from calispan.tasks.statistics.extremes import bare_runs, envelope
 from calispan.tasks.storage.paths import copy_file
 
 # ONE's tools ignore attributes of the root group.
-_DIGEST = "calispan_model_digest"
+_DIGEST, _RECORDINGS = "calispan_model_digest", "calispan_recordings"
 _ENTRY = re.compile(rb"model_\d{1,9}/subg_\d{1,9}/(input|op)_\d{1,9}")
 
 
@@ -45,7 +48,7 @@ def read(path: Path, most: int | None = None) -> Runs:
                     f"{path}: cannot read /value/run_{run} ({error}). Expected runs numbered 0 "
                     f"to {len(group) - 1}, with two floats in each entry. Record it again."
                 ) from error
-        digest = str(file.attrs.get(_DIGEST, ""))
+        digest, recordings = str(file.attrs.get(_DIGEST, "")), _recordings(file)
 
     keys = sorted(reader.columns)
     runs = bare_runs([Tensor(key) for key in keys], len(found), str(path), digest)
@@ -53,7 +56,11 @@ def read(path: Path, most: int | None = None) -> Runs:
     for row, (columns, pairs) in enumerate(found):
         pairs[np.isnan(pairs).any(axis=1)] = np.nan
         runs.minima[row, sorted_column[columns]], runs.maxima[row, sorted_column[columns]] = pairs.T
-    return runs
+    return replace(runs, recordings=recordings)
+
+
+def _recordings(file: h5py.File) -> tuple[dict[str, str], ...]:
+    return tuple(map(dict, json.loads(file.attrs.get(_RECORDINGS, "[]"))))
 
 
 class _RunReader:
@@ -120,6 +127,8 @@ def append(runs: Stream, existing: Path, path: Path) -> None:
 def _write_runs(runs: Stream, file: h5py.File) -> None:
     if runs.head.model_digest:
         file.attrs[_DIGEST] = runs.head.model_digest
+    if noted := preparations([*_recordings(file), *runs.head.recordings]):
+        file.attrs[_RECORDINGS] = json.dumps(noted)
     for block in runs.blocks():
         _write_block(block, file)
 

@@ -2,22 +2,25 @@
 
 import struct
 from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
 
-from calispan.tasks.core.errors import CalispanError, file_errors, log, plural, warn
+from calispan.tasks.core.errors import CalispanError, file_errors, log, plural
 from calispan.tasks.core.runs import Runs
 from calispan.tasks.core.stream import HEAD_ROWS, Stream
 from calispan.tasks.core.tensors import Tensor, TensorKey
+from calispan.tasks.formats.ommd_note import read_note
 from calispan.tasks.statistics.extremes import bare_runs, envelope
 from calispan.tasks.storage.paths import copy_file, is_remote, read_range
 
 SUFFIXES = (".bin", ".ommd")
 MAGIC = b"DMMO"  # 0x4F4D4D44, little-endian.
-_VERSION = 1
+_VERSION, MOST_BYTES = 1, 2**32 - 1
 _HEADER = struct.Struct("<4sII")  # Magic, version, runs.
 _RUN_HEADER = struct.Struct("<II")  # Operator entries, input entries.
 _ENTRY_WORDS = 5  # Model, subgraph, index, min, max.
@@ -108,7 +111,9 @@ def _tabulate(
             f"{path}: its {count:,} runs have {len(keys):,} different keys and share almost "
             "none, so they are not of one model. Record it again."
         )
-    runs = bare_runs([Tensor(key) for key in keys], count, str(path))
+    note = read_note(path)
+    runs = bare_runs(list(map(Tensor, keys)), count, str(path), note.model_digest if note else "")
+    runs = replace(runs, recordings=tuple(note.recordings if note else ()))
     column_of = {key: column for column, key in enumerate(keys)}
     for layout, places in layouts.items():
         columns = np.array([column_of[key] for key in entries[layout]], int)
@@ -152,8 +157,16 @@ def append(runs: Stream, existing: Path, path: Path) -> None:
 def _write_runs(runs: Stream, file: BinaryIO) -> None:
     for block in runs.blocks():
         _write_block(block, file)
-    if file.tell() >= 2**32:
-        warn("This OMMD file is over 4 GB, more than ONE's own reader accepts.")
+
+
+def check_size(label: object, stored: int, count: int, tensors: Sequence[Tensor]) -> None:
+    """Before `count` runs are added to a file that has `stored` bytes, or none."""
+    each = _RUN_HEADER.size + 4 * _ENTRY_WORDS * len({tensor.key.entry for tensor in tensors})
+    if (most := (MOST_BYTES - max(stored, _HEADER.size)) // each) < count:
+        raise CalispanError(
+            f"{label}: would pass the 4 GB that ONE's reader accepts, since it has room for only "
+            f"{max(0, most):,} more runs, not {count:,}. Write a .zarr store, or use fewer samples."
+        )
 
 
 def _write_block(runs: Runs, file: BinaryIO) -> None:

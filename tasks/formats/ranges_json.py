@@ -2,18 +2,49 @@
 
 import json
 from os import PathLike
-from typing import Any
+from typing import Any, Literal
 
+import msgspec
 import numpy as np
 
-from calispan.tasks.core.errors import CalispanError, file_errors
+from calispan.tasks.core.errors import CalispanError
+from calispan.tasks.core.minmax import FLT_MAX
 from calispan.tasks.core.ranges import Ranges
 from calispan.tasks.core.scales import scale_and_zero_point
 from calispan.tasks.core.tensors import Tensor, TensorKey
 from calispan.tasks.methods import DTYPES
-from calispan.tasks.storage.paths import as_path
+from calispan.tasks.storage.paths import as_path, read_small
 
 FORMAT, VERSION = "calispan-ranges", 1
+
+
+class _Row(msgspec.Struct):
+    key: str
+    name: str
+    op_type: str
+    dtype: str
+    rank: int
+    min: float | None
+    max: float | None
+    set: bool
+
+    def __post_init__(self) -> None:
+        ends = [end for end in (self.min, self.max) if end is not None]
+        if ends and not (ends[1:] and -float(FLT_MAX) <= ends[0] <= ends[1] <= float(FLT_MAX)):
+            raise ValueError(
+                f"{self.name or self.key} has the range {self.min} to {self.max}; expected finite "
+                "min <= max, or null for both"
+            )
+
+
+class _Document(msgspec.Struct):
+    format: Literal["calispan-ranges"]
+    version: Literal[1]
+    model_digest: str | None
+    runs: int
+    method: str
+    options: dict[str, Any]
+    tensors: list[_Row]
 
 
 def encode(ranges: Ranges) -> bytes:
@@ -46,29 +77,23 @@ def read_ranges(path: str | PathLike[str]) -> Ranges:
     Args:
         path: That file.
     """
-    with file_errors(path):
-        content = as_path(path).read_bytes()
+    content = read_small(as_path(path), "a ranges file")
     try:
-        document = json.loads(content)
-        if (document["format"], document["version"]) != (FORMAT, VERSION):
-            raise ValueError(f"it is {document['format']!r}, version {document['version']!r}")
-        return _decode(document)
-    except (ValueError, KeyError, TypeError) as error:
+        return _decode(msgspec.convert(json.loads(content), _Document))
+    except (ValueError, RecursionError) as error:
+        reason = "it is nested too deeply" if isinstance(error, RecursionError) else str(error)
         raise CalispanError(
-            f"{path}: not a {FORMAT} file of version {VERSION} ({type(error).__name__}: {error}). "
-            "Write it again with `calispan ranges --to json`, or upgrade calispan."
+            f"{path}: not a {FORMAT} file of version {VERSION}: {reason}. Correct it, write it "
+            "again with `calispan ranges --to json`, or upgrade calispan."
         ) from error
 
 
-def _decode(document: dict[str, Any]) -> Ranges:
-    rows = document["tensors"]
+def _decode(document: _Document) -> Ranges:
+    rows = document.tensors
     tensors = tuple(
-        Tensor(TensorKey.parse(row["key"]), row["name"], row["op_type"], row["dtype"], row["rank"])
-        for row in rows
+        Tensor(TensorKey.parse(x.key), x.name, x.op_type, x.dtype, x.rank) for x in rows
     )
-    minima, maxima = (np.array([row[end] for row in rows], np.float32) for end in ("min", "max"))
-    corrected = frozenset(column for column, row in enumerate(rows) if row["set"])
-    method, options, runs = document["method"], document["options"], document["runs"]
-    return Ranges(
-        tensors, minima, maxima, method, options, runs, document["model_digest"] or "", corrected
-    )
+    minima, maxima = np.array([(x.min, x.max) for x in rows], np.float32).reshape(-1, 2).T
+    corrected = frozenset(column for column, row in enumerate(rows) if row.set)
+    origin = document.method, document.options, document.runs, document.model_digest or ""
+    return Ranges(tensors, minima, maxima, *origin, corrected)

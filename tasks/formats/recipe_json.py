@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from calispan.tasks.core.edits import ROTATED, SMOOTHED
-from calispan.tasks.core.errors import CalispanError, file_errors, listing
+from calispan.tasks.core.errors import CalispanError, listing
 from calispan.tasks.core.graph import Graph
 from calispan.tasks.core.model import Model
 from calispan.tasks.core.recipe import DTYPES, FLOAT, PRECISIONS, STEPS, Decision, Recipe
+from calispan.tasks.storage.paths import read_small
 
 FORMAT, VERSION = "calispan-recipe", 1
 _SETTINGS = {
@@ -59,8 +60,7 @@ def _decided(key: str, decision: Decision | None) -> dict[str, str]:
 
 
 def read(path: Path) -> Recipe:
-    with file_errors(path):
-        content = path.read_bytes()
+    content = read_small(path, "a recipe")
     try:
         return _decode(json.loads(content))
     except json.JSONDecodeError as error:

@@ -31,6 +31,12 @@ def read_head(path: Path) -> Runs:
     return ommd.read_head(path) if found is ommd else minmax_hdf5.read_head(path)
 
 
+def read_published(path: Path) -> Stream:
+    """An output's runs, whether or not a job is adding to them."""
+    is_store = format_of(path) is zarr_writing
+    return zarr_store.Stored(path).stream() if is_store else stream_of(read_runs(path))
+
+
 def format_of(path: Path) -> RunsFormat:
     suffix = path.suffix.lower()
     if suffix in ommd.SUFFIXES:

@@ -5,6 +5,7 @@ import re
 import uuid
 import zipfile
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,7 +14,7 @@ import numpy as np
 from calispan.tasks.core.errors import InterruptedJobError, file_errors
 from calispan.tasks.core.statistic import Arrays
 from calispan.tasks.core.threads import parse_npy
-from calispan.tasks.storage.paths import files_under, is_remote, make_folder
+from calispan.tasks.storage.paths import delete_file, files_under, is_file, is_remote, make_folder
 
 _NAME = re.compile(r"(\d+)-(\d+)\.npz")
 _TIED = "tied.npz"
@@ -32,7 +33,7 @@ class SavedParts:
 
     def has(self, rows: range) -> bool:
         with file_errors(self.label):
-            return self._path(rows).exists()
+            return is_file(self._path(rows))
 
     def load(self, rows: range) -> Arrays:
         with file_errors(self.label):
@@ -47,7 +48,7 @@ class SavedParts:
     def drop(self, parts: Iterable[range]) -> None:
         with file_errors(self.label, "write"):
             for rows in parts:
-                self._path(rows).unlink(missing_ok=True)
+                delete_file(self._path(rows))
 
     def tie(self, rows: Iterable[int]) -> None:
         """These rows share one total, so if any of them is lost, all must be done again."""
@@ -56,8 +57,11 @@ class SavedParts:
     def settle(self, count: int) -> list[range]:
         """The parts to go on from, in order. Damaged and overlapping ones are removed."""
         with file_errors(self.label, "write"):
-            make_folder(self.folder)
-            names = list(map(_NAME.fullmatch, files_under(self.folder)))
+            return self._settle(count)
+
+    def _settle(self, count: int) -> list[range]:
+        make_folder(self.folder)
+        names = list(map(_NAME.fullmatch, files_under(self.folder)))
         # Widest first, since a merge may have been killed before it removed its parts.
         found = sorted((range(int(m[1]), int(m[2])) for m in names if m), key=len, reverse=True)
         covered, kept = np.zeros(count, bool), set()
@@ -67,10 +71,10 @@ class SavedParts:
                 covered[rows.start : rows.stop] = True
                 kept.add(rows)
         tied = self.folder / _TIED
-        broken = tied.exists() and not ((x := read_arrays(tied)) and covered[x["rows"]].all())
+        broken = is_file(tied) and not ((x := read_arrays(tied)) and covered[x["rows"]].all())
         self.drop(rows for rows in found if broken or rows not in kept)
         if broken:
-            tied.unlink()
+            delete_file(tied)
         return [] if broken else sorted(kept, key=lambda rows: rows.start)
 
     def _path(self, rows: range) -> Path:
@@ -93,7 +97,9 @@ class SavedParts:
 def read_arrays(path: Path) -> Arrays | None:
     """None if a machine died before the file reached the disk; the zip's checksums tell."""
     try:
-        with io.BytesIO(path.read_bytes()) if is_remote(path) else path.open("rb") as file:
-            return parse_npy(lambda stream: dict(np.load(stream)), file)
-    except (OSError, ValueError, EOFError, zipfile.BadZipFile):
+        file = io.BytesIO(path.read_bytes()) if is_remote(path) else path.open("rb")
+    except FileNotFoundError:
         return None
+    with file, suppress(OSError, ValueError, EOFError, zipfile.BadZipFile):
+        return parse_npy(lambda stream: dict(np.load(stream)), file)
+    return None

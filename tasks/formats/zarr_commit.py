@@ -5,13 +5,22 @@ its last run and the group `pending` are touched, and no reader looks at those. 
 arrays are read from that group until they have been copied to their place.
 """
 
+import hashlib
 from pathlib import Path
 
 from calispan.tasks.formats.zarr_io import attributes, write_group
-from calispan.tasks.formats.zarr_store import BY_RUN, PENDING, TENSOR_COLUMNS, UNFINISHED, mark
+from calispan.tasks.formats.zarr_store import (
+    BY_RUN,
+    EDITION,
+    PENDING,
+    TENSOR_COLUMNS,
+    UNFINISHED,
+    mark,
+)
 from calispan.tasks.formats.zarr_writing import GROWS
-from calispan.tasks.storage.durable import flush_all, move_files
-from calispan.tasks.storage.paths import copy_file, delete, files_under, make_folder
+from calispan.tasks.storage import bucket
+from calispan.tasks.storage.durable import check_lease, flush_all, move_files, remove
+from calispan.tasks.storage.paths import copy_file, files_under, is_remote, make_folder
 
 _METADATA = "zarr.json"
 
@@ -25,16 +34,20 @@ def install(staged: Path, target: Path) -> None:
     # An array's metadata goes last, so that it never speaks of a chunk that is not there.
     files = sorted(set(files_under(staged)) - {_METADATA}, key=lambda x: (x.endswith(_METADATA), x))
     if new.get("calispan_format") != "runs":
-        delete(target / _METADATA)
-        delete(target)
+        remove(target / _METADATA)
+        remove(target)
         move_files(staged, target, [*files, _METADATA])
         return
+    if is_remote(staged):
+        # An object's stamp follows from its content alone, so no single one tells stores apart.
+        marks = sorted(bucket.stamps_under(staged).items())
+        new[EDITION] = hashlib.sha256(repr(marks).encode()).hexdigest()[:16]
     names, growing = _arrays(files), new.pop(GROWS, False)
     if old.get("calispan_format") != "runs":
-        delete(target)
+        remove(target)
     waiting = sorted(names - set(BY_RUN if growing else ())) if "runs" in old else []
     mark(target, finished=False)
-    delete(target / PENDING)
+    remove(target / PENDING)
     move_files(staged, target, [x for x in files if x.partition("/")[0] not in waiting])
     if waiting:
         write_group(target / PENDING, {})
@@ -51,15 +64,16 @@ def settle(store: Path) -> None:
     if pending := found.pop(PENDING, None):
         stale = _arrays(list(files_under(store))) - {*pending["all"], PENDING, UNFINISHED}
         for name in (*pending["waiting"], *stale):
-            delete(store / name)
+            remove(store / name)
         for name in sorted(set(files_under(store / PENDING)) - {_METADATA}):
+            check_lease(store)
             make_folder((store / name).parent)
             copy_file(store / PENDING / name, store / name)
         for name in pending["waiting"]:
             flush_all(store / name)
         write_group(store, found)
     if found.get("calispan_format") == "runs":
-        delete(store / PENDING)
+        remove(store / PENDING)
 
 
 def _arrays(files: list[str]) -> set[str]:

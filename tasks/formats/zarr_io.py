@@ -8,9 +8,9 @@ from gzip import BadGzipFile
 from pathlib import Path, PurePath
 from typing import Any
 
-from calispan.tasks.core.errors import CalispanError, file_errors
+from calispan.tasks.core.errors import CalispanError, ResourceError, file_errors
 from calispan.tasks.storage.durable import write_whole
-from calispan.tasks.storage.paths import is_remote, make_folder
+from calispan.tasks.storage.paths import is_file, is_remote, make_folder
 
 SUFFIX = ".zarr"
 _DAMAGE = (ValueError, LookupError, TypeError, RuntimeError, EOFError, BadGzipFile, zlib.error)
@@ -21,7 +21,7 @@ def is_store_name(path: str | Path) -> bool:
 
 
 def is_zarr(path: Path) -> bool:
-    return any((path / marker).exists() for marker in ("zarr.json", ".zgroup", ".zarray"))
+    return any(is_file(path / marker) for marker in ("zarr.json", ".zgroup", ".zarray"))
 
 
 @contextmanager
@@ -36,6 +36,17 @@ def zarr_errors(path: Path) -> Iterator[None]:
                 f"{path}: not a Zarr store of the kind expected, or a damaged one ({error}). "
                 "Copy or create it again."
             ) from error
+
+
+@contextmanager
+def unless_damaged() -> Iterator[None]:
+    """Pass over a store that makes no sense, but not over storage that fails to answer."""
+    try:
+        yield
+    except ResourceError:
+        raise
+    except CalispanError:
+        pass
 
 
 def attributes(path: Path) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from calispan.tasks.core.errors import CalispanError, require
+from calispan.tasks.core.errors import CalispanError, file_errors, require
 from calispan.tasks.core.lazy import Lazy
 from calispan.tasks.core.runs import ORIGINS, Runs
 from calispan.tasks.core.statistic import Arrays, Statistic
@@ -20,12 +20,15 @@ from calispan.tasks.core.tensors import Tensor, TensorKey
 from calispan.tasks.formats.zarr_io import attributes, write_group, zarr_errors
 from calispan.tasks.statistics import ALWAYS, INTERNAL, OPTIONAL, statistic_named
 from calispan.tasks.storage.paths import files_under, for_zarr, is_folder, is_remote, real, stamp
+from calispan.tasks.storage.sharing import located
 
 VERSION = 1
 UNFINISHED, KEPT = "unfinished", "kept"
 """The groups that hold a job's own work: until it is done, and for good."""
 PENDING = "pending"
 """The group, and the attribute, for new arrays that count but are not yet in their place."""
+EDITION = "edition"
+"""In a bucket, the attribute that changes whenever the runs do."""
 TENSOR_COLUMNS = ("key", "name", "op_type", "tensor_dtype", "rank")
 BY_RUN = (*ORIGINS, "min", "max", "nonfinite", "masked", "observed")
 
@@ -53,7 +56,8 @@ def holds_runs(path: Path) -> bool:
 def is_unfinished(path: Path) -> bool:
     if attributes(path).get("finished"):
         return False
-    return any(is_folder(path / name) for name in (UNFINISHED, KEPT))
+    with file_errors(path):
+        return any(is_folder(path / name) for name in (UNFINISHED, KEPT))
 
 
 def mark(path: Path, finished: bool, **more: Any) -> None:
@@ -86,7 +90,8 @@ class Stored(Mapping[str, NDArray[Any]]):
         origins = Lazy({name: partial(self.__getitem__, name) for name in ORIGINS})
         with zarr_errors(self._label):
             statistics = {name: statistic_named(name).from_variables(self) for name in names}
-        recordings = tuple(self.attributes.get("recordings", ()))
+        home = real(self.path).parent
+        recordings = tuple(located(x, home) for x in self.attributes.get("recordings", ()))
         return Runs(self.tensors, origins, statistics, self.open_lazily, recordings)
 
     def stream(self) -> Stream:
@@ -188,7 +193,8 @@ class Stored(Mapping[str, NDArray[Any]]):
     def _current_stamp(self) -> object:
         """A job that begins, or gives up, changes `finished` and none of the runs."""
         found = attributes(self.path)
-        return found.get("runs"), found.get(PENDING), stamp(self.path / "key" / "zarr.json")
+        marks = [found.get(name) for name in ("runs", PENDING, EDITION)]
+        return marks, stamp(self.path / "key" / "zarr.json")
 
 
 def _checked_attributes(path: Path, folder: Path) -> dict[str, Any]:

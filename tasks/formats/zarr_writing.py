@@ -16,6 +16,7 @@ from calispan.tasks.formats.matching import merge_streams
 from calispan.tasks.formats.zarr_io import write_group
 from calispan.tasks.formats.zarr_store import BY_RUN, TENSOR_COLUMNS, VERSION, Stored
 from calispan.tasks.storage.paths import for_zarr
+from calispan.tasks.storage.sharing import relative_column, shareable
 
 GROWS = "grows"
 """The attribute that marks a staged store as holding only what is new."""
@@ -50,7 +51,7 @@ def write_arrays(
     empty = _by_run(rows_of(head, range(0)))
     arrays = {name: _create(path, name, like, runs.count, height) for name, like in empty.items()}
     blocks = [range(x, min(x + height, runs.count)) for x in range(start or 0, runs.count, height)]
-    spread(_BlockWriter(runs.read, arrays, str(path)), blocks)
+    spread(_BlockWriter(runs.read, arrays, path), blocks)
     rows = [(t.label, str(t.key), *t[1:]) for t in head.tensors]
     for field, name in enumerate(("tensor", *TENSOR_COLUMNS) if start is None else ()):
         values = np.array([row[field] for row in rows], np.int32 if name == "rank" else object)
@@ -67,7 +68,11 @@ def write_arrays(
         "runs": runs.count,
         "coordinates": " ".join(coordinates),
         **dict.fromkeys(runs.totals, True),
-        **({"recordings": list(head.recordings)} if head.recordings else {}),
+        **(
+            {"recordings": [shareable(x, path.parent) for x in head.recordings]}
+            if head.recordings
+            else {}
+        ),
     }
 
 
@@ -77,12 +82,15 @@ class _BlockWriter:
 
     read: Callable[[range], Runs]
     arrays: Mapping[str, Any]
-    label: str
+    path: Path
 
     def __call__(self, rows: range) -> None:
-        with file_errors(self.label, "write"):
+        with file_errors(self.path, "write"):
             for name, variable in _by_run(self.read(rows)).items():
-                self.arrays[name][rows.start : rows.stop] = _storable(variable.values)
+                values = variable.values
+                if name in ("dataset", "file"):
+                    values = relative_column(values, self.path.parent)
+                self.arrays[name][rows.start : rows.stop] = _storable(values)
 
 
 def _by_run(runs: Runs) -> dict[str, Variable]:

@@ -11,12 +11,14 @@ from calispan.tasks.core.graph import Graph, Kind, Operator
 from calispan.tasks.core.ranges import Ranges
 from calispan.tasks.core.recipe import FLOAT, Decision, Ends
 from calispan.tasks.core.runs import Runs
+from calispan.tasks.core.whole_numbers import may_be_whole
 from calispan.tasks.passes.exact import steering_tensors, unmoved_tensors
 from calispan.tasks.passes.masks import mask_values, masked_tensors
 
 NO_INTEGER_FORM = "the quantizer has no integer form of it"
 NO_SIGNAL = "it holds no signal"
 UNENTERED = "no sample entered its subgraph"
+WHOLE = "it holds classes, counts or indices, which must stay exact"
 _EXACT = "it handles shapes, indices or scales, which must stay exact"
 _UNFIT = "it touches a range that no scale can cover"
 
@@ -41,6 +43,18 @@ def unfit_tensors(runs: Runs, whole: Ranges) -> set[str]:
     return {whole.tensors[column].name for column in set(np.flatnonzero(unfit)) - whole.corrected}
 
 
+def whole_tensors(runs: Runs, graph: Graph) -> set[str]:
+    """Those that have a reason to hold whole numbers, and whose extremes always were such."""
+    candidates, found = may_be_whole(graph), set()
+    for column, tensor in enumerate(runs.tensors):
+        if tensor.name in candidates:
+            ends = np.array([runs.minima[:, column], runs.maxima[:, column]])
+            ends = ends[np.isfinite(ends)]
+            if len(ends) and (ends == np.rint(ends)).all():
+                found.add(tensor.name)
+    return found
+
+
 def decide_operators(
     graph: Graph,
     dtype: str,
@@ -48,6 +62,7 @@ def decide_operators(
     unfit: Collection[str],
     integer_only: bool,
     unentered: Collection[int] = (),
+    exact: Collection[str] = (),
 ) -> dict[str, Decision]:
     """With `integer_only`, masks and wide ranges are quantized too, and measurement judges that."""
     steering, unmoved = steering_tensors(graph), unmoved_tensors(graph)
@@ -61,6 +76,8 @@ def decide_operators(
             return Decision(FLOAT, "the tensors that enter and leave a subgraph are floats")
         if steering.intersection(operator.outputs):
             return Decision(FLOAT, _EXACT)
+        if any(name in exact for name in operator.outputs):
+            return Decision(FLOAT, WHOLE)
         if any(graph.type_of(name).dtype == "float64" for name in touched):
             return Decision(FLOAT, "it computes in float64")
         if operator.name in unmoved and not (integer_only and operator.computes):
@@ -79,7 +96,11 @@ def decide_operators(
 
 
 def decide_ends(
-    graph: Graph, dtype: str, unfit: Collection[str], unentered: Collection[int] = ()
+    graph: Graph,
+    dtype: str,
+    unfit: Collection[str],
+    unentered: Collection[int] = (),
+    exact: Collection[str] = (),
 ) -> dict[str, Decision]:
     """The types of the inputs and outputs, unless the user names one."""
     steering, masks = steering_tensors(graph), masked_tensors(graph)
@@ -87,6 +108,8 @@ def decide_ends(
     def decide(name: str) -> Decision:
         if name in steering:
             return Decision(FLOAT, "it holds shapes, indices or scales, which must stay exact")
+        if name in exact:
+            return Decision(FLOAT, WHOLE)
         if name in unfit or name in masks:
             return Decision(FLOAT, "no scale can cover its range")
         return Decision(dtype)

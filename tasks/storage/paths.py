@@ -8,28 +8,23 @@ from contextlib import suppress
 from os import PathLike
 from pathlib import Path
 from typing import IO, Any, cast
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
-from calispan.tasks.core.errors import CalispanError, require
+from calispan.tasks.core.errors import CalispanError, file_errors, refuse_secrets, require
+from calispan.tasks.storage import bucket
 
 _URL = re.compile(r"[A-Za-z][\w+.-]+://")
-# The layout of an HDF5 file is scattered over it, so reading far ahead would fetch much in vain.
-_BLOCK_BYTES, _BLOCKS_KEPT = 2**18, 64
 
 
 def as_path(given: Any) -> Path:
+    refuse_secrets(str(given))
     if not isinstance(given, str):
         return cast(Path, given) if is_remote(given) else Path(given)
     if not _URL.match(given):
         return Path(given)
     url = urlsplit(given)
-    if url.password or url.query:
-        raise CalispanError(
-            f"A URL that starts with {url.scheme}:// has a password or a query in it, which would "
-            "be printed and stored. Give credentials through the environment instead."
-        )
     if url.scheme == "file":
-        return Path(given.removeprefix("file://"))
+        return Path(unquote(given[len("file://") :].removeprefix("localhost")))
     # Other jobs write there too, so no listing may be remembered.
     options: dict[str, Any] = {"use_listings_cache": False}
     if url.scheme in ("s3", "s3a"):
@@ -60,57 +55,76 @@ def real(path: Path) -> Path:
 
 def open_binary(path: Path) -> IO[bytes]:
     """For reading. Only the ranges that are read are fetched."""
-    if not is_remote(path):
-        return path.open("rb")
-    options = {"cache_type": "blockcache", "cache_options": {"maxblocks": _BLOCKS_KEPT}}
-    system, name = _in_bucket(path)
-    return cast(IO[bytes], system.open(name, "rb", block_size=_BLOCK_BYTES, **options))
+    return bucket.open_binary(path) if is_remote(path) else path.open("rb")
 
 
 def read_range(path: Path, start: int, length: int | None) -> bytes:
     """In one request. It is shorter where the file ends first."""
     if is_remote(path):
-        system, name = _in_bucket(path)
-        end = None if length is None else start + length
-        return b"" if length == 0 else bytes(system.cat_file(name, start=start, end=end))
+        return bucket.read_range(path, start, length)
     with path.open("rb") as file:
         file.seek(start)
         return file.read(length)
 
 
+def read_small(path: Path, what: str, most: int = 2**28) -> bytes:
+    """A file that is read whole. A far larger one, given by mistake, is refused unread."""
+    with file_errors(path):
+        if path.stat().st_size > most:
+            raise CalispanError(f"{path}: has over {most // 2**20} MB, so it is not {what}.")
+        return path.read_bytes()
+
+
+def read_optional(path: Path) -> bytes | None:
+    """A file that may lie beside another, or None."""
+    with file_errors(path):
+        try:
+            return path.read_bytes()
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except PermissionError:
+            # To those who may not list a bucket, S3 gives this answer for any absent object.
+            try:
+                listed = names_in(path.parent, path.name)
+            except PermissionError:
+                listed = []
+            if path.name in listed:
+                raise
+            return None
+
+
 def files_under(folder: Path) -> Iterator[str]:
     """Relative to it, in no order. A bucket has no folders, only names with slashes."""
-    return iter(stamps_under(folder) if is_remote(folder) else _walk(folder))
+    return iter(bucket.stamps_under(folder) if is_remote(folder) else _walk(folder))
 
 
-def stamps_under(folder: Path) -> dict[str, list[Any]]:
-    """Every file's `stamp`. For a bucket, that takes one listing and not a request for each."""
-    if not is_remote(folder):
-        return {name: stamp(folder / name) for name in _walk(folder)}
-    system, prefix = _in_bucket(folder)
-    found = system.find(prefix, detail=True).items()
-    inside = ((name, info) for name, info in found if name.startswith(f"{prefix}/"))
-    return {x[len(prefix) + 1 :]: _stamp(info) for x, info in inside if not x.endswith("/")}
-
-
-def names_in(folder: Path) -> list[str]:
-    """Empty if there is no such folder."""
+def names_in(folder: Path, prefix: str = "") -> list[str]:
+    """Those that start with `prefix`. Empty if there is no such folder."""
     with suppress(FileNotFoundError, NotADirectoryError):
-        return [path.name for path in folder.iterdir()]
+        if is_remote(folder):
+            return bucket.names_in(folder, prefix)
+        return [path.name for path in folder.iterdir() if path.name.startswith(prefix)]
     return []
+
+
+def is_file(path: Path) -> bool:
+    return bool(bucket.stamp(path)) if is_remote(path) else path.is_file()
 
 
 def is_folder(path: Path) -> bool:
     """Some servers go on listing a prefix whose objects are all gone."""
-    return any(files_under(path)) if is_remote(path) else path.is_dir()
+    return not is_file(path) and any(files_under(path)) if is_remote(path) else path.is_dir()
+
+
+def exists(path: Path) -> bool:
+    return is_file(path) or any(files_under(path)) if is_remote(path) else path.exists()
 
 
 def stamp(path: Path) -> list[Any]:
     """What changes whenever the file does, and not when it is renamed. Empty if there is none."""
+    if is_remote(path):
+        return bucket.stamp(path)
     with suppress(FileNotFoundError):
-        if is_remote(path):
-            system, name = _in_bucket(path)
-            return _stamp(system.info(name))
         status = path.stat()
         return [status.st_ino, status.st_size, status.st_mtime_ns]
     return []
@@ -123,24 +137,24 @@ def make_folder(path: Path) -> None:
 
 def copy_file(source: Path, target: Path) -> None:
     """An object appears whole or not at all."""
-    if is_remote(source) and is_remote(target):
-        _in_bucket(source)[0].cp_file(_in_bucket(source)[1], _in_bucket(target)[1])
-    elif is_remote(source):
-        system, name = _in_bucket(source)
-        system.get_file(name, str(target))
-    elif is_remote(target):
-        system, name = _in_bucket(target)
-        system.put_file(str(source), name)
+    (bucket.copy_file if is_remote(source) or is_remote(target) else shutil.copyfile)(
+        source, target
+    )
+
+
+def delete_file(path: Path) -> None:
+    """If it is there."""
+    if is_remote(path):
+        bucket.delete_file(path)
     else:
-        shutil.copyfile(source, target)
+        path.unlink(missing_ok=True)
 
 
 def delete(path: Path) -> None:
     """A file or a whole folder, if it is there."""
     with suppress(FileNotFoundError):
         if is_remote(path):
-            system, name = _in_bucket(path)
-            system.rm([name, *(f"{name}/{each}" for each in files_under(path))][::-1])
+            bucket.delete(path)
         elif path.is_dir() and not path.is_symlink():
             shutil.rmtree(path)
         else:
@@ -162,15 +176,10 @@ def for_zarr(path: Path) -> Any:
 
 
 def _walk(folder: Path) -> Iterator[str]:
-    for parent, _, names in os.walk(folder):
+    def fail(error: OSError) -> None:
+        if not isinstance(error, FileNotFoundError | NotADirectoryError):
+            raise error
+
+    for parent, _, names in os.walk(folder, onerror=fail):
         prefix = parent[len(str(folder)) + 1 :].replace(os.sep, "/")
         yield from (f"{prefix}/{name}" if prefix else name for name in names)
-
-
-def _in_bucket(path: Any) -> tuple[Any, str]:
-    return path.fs, path.path.rstrip("/")
-
-
-def _stamp(info: dict[str, Any]) -> list[Any]:
-    marks = (info.get(key) for key in ("ETag", "etag", "LastModified", "mtime", "created"))
-    return [str(next(filter(None, marks), "")).strip('"'), info.get("size")]

@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Unpack
 
+from calispan.pipeline.execution.job import token_of
 from calispan.pipeline.execution.kept import open_kept
 from calispan.pipeline.execution.schedulers import open_scheduler
 from calispan.pipeline.jobs.quantize.feeds import fingerprint_of, open_feeds
@@ -16,11 +17,10 @@ from calispan.pipeline.jobs.scoring import judge_for
 from calispan.pipeline.jobs.screening import without_bad_samples
 from calispan.pipeline.publishing.outputs import (
     PathArg,
-    checked_outputs,
     job_inputs,
     require_suffix,
 )
-from calispan.pipeline.publishing.publish import publish_bytes
+from calispan.pipeline.publishing.publication import open_files
 from calispan.pipeline.report.model_page import model_page
 from calispan.pipeline.report.page import check_page_name
 from calispan.tasks.backends import ModelLike, backend_for, load_model
@@ -43,6 +43,7 @@ def quantize(
     output: PathArg,
     *,
     signature: str | None = None,
+    state: str | None = None,
     method: str = "auto",
     dtype: str = "int8",
     weight_bits: int | None = None,
@@ -52,6 +53,7 @@ def quantize(
     integer_only: bool = False,
     io: str | None = None,
     repair: bool = True,
+    keep_outliers: bool = False,
     min_sqnr: float | None = None,
     max_drop: float | None = None,
     labels: LabelsLike | None = None,
@@ -67,7 +69,7 @@ def quantize(
     progress: bool = False,
     **options: Unpack[ClippingOptions],
 ) -> Quantization:
-    """Calibrate a model, quantize it, and verify it. A ruined model is repaired, or refused.
+    """Calibrate a model, quantize it, and verify it. A poor model is repaired, or refused.
 
     Args:
         data: A Dataset, or anything that `open_dataset` takes. For a model with several
@@ -75,6 +77,7 @@ def quantize(
         model: A float .tflite, .circle or .onnx model.
         output: The quantized model, in the same format.
         signature: The entry point that the data feeds, if not the model's first subgraph.
+        state: For a model that keeps state between calls: "stream" or "reset".
         method: One of `estimate_ranges`, or "auto", which chooses among them and then tunes
             the model, keeping each step that measures better on held-out samples.
         dtype: The activations' type: "int8" or "int16"; or, for .circle, ONE's own "uint8".
@@ -86,12 +89,14 @@ def quantize(
         integer_only: Leave no operator in float, and fail if that cannot be done.
         io: The type of a .tflite's or .circle's inputs and outputs: "int8", "uint8" or "float32".
             By default it is `dtype`, and repair may change it.
-        repair: If false, a ruined model is written as it is, with a warning.
+        repair: If false, a poor or ruined model is written as it is, with a warning.
+        keep_outliers: Go on with samples that stand apart and cost the others accuracy.
         min_sqnr: Decibels that every output must reach on held-out samples. The fewest layers
             are given more precision to get there.
         max_drop: How far the accuracy or `metric` may fall, likewise.
         labels: Each sample's class, by its original index: a .npy file, a text file with one on
-            each line, or an array. Both models' top-1 accuracy on the first output is reported.
+            each line, or an array; or the name or place of the class in each item of the data.
+            Both models' top-1 accuracy on the first output is reported.
         metric: Instead, a function of a sample's original index and its list of outputs, where
             higher is better. Its mean is reported for both models.
         recipe: A file from `save_recipe`, edited or not, to build from with no search.
@@ -108,7 +113,7 @@ def quantize(
         options: Those of the named method, as in `estimate_ranges`.
     """
     named = named_method(method, dtype, options)
-    model = load_model(model, signature=signature)
+    model = load_model(model, signature=signature, state=state)
     backend = backend_for(model.format)
     stored = (
         None if recipe is None else _read_recipe(as_path(recipe), model, method, dtype, weight_bits)
@@ -116,6 +121,7 @@ def quantize(
     dtype = stored.dtype if stored else dtype
     backend.check_quantizable(model, dtype)
     default_bits = stored.weight_bits if stored else backend.weight_bits(dtype)[0]
+    feeds, model = open_feeds(data, model)
     request = Request(
         model,
         named,
@@ -127,12 +133,11 @@ def quantize(
         integer_only,
         io,
         Goal(repair, min_sqnr, max_drop),
+        keep_outliers,
         tuned_float is not None,
         as_path(output).name,
     )
-    feeds = open_feeds(data, model)
     inputs = [path for feed in feeds for path in job_inputs(feed.dataset, model)]
-    judge = judge_for(feeds[0].dataset, labels, metric, request.goal)
     require_suffix(output, (f".{model.format}",), f"the quantized model is a .{model.format} file")
     paths = [as_path(output)]
     if save_recipe is not None:
@@ -144,14 +149,15 @@ def quantize(
     if report is not None:
         check_page_name(report)
         paths.append(as_path(report))
-    targets = checked_outputs(paths, overwrite, inputs)
-
+    settings = fingerprint_of(feeds, model), request, str(labels), metric, stored and vars(stored)
     with ExitStack() as stack:
+        publish = stack.enter_context(open_files(paths, overwrite, inputs, token_of(*settings)))
         where, kept = stack.enter_context(open_scheduler(scheduler, workers)), None
         feeds = [x._replace(dataset=without_bad_samples(x.dataset, where, progress)) for x in feeds]
+        judge = judge_for(feeds[0].dataset, labels, metric, request.goal)
         if runs is not None and (not stored or stored.steps.keys() - {SELECTION}):
             kept = stack.enter_context(
-                open_kept(runs, "quantize", fingerprint_of(feeds, model), inputs)
+                open_kept(runs, "quantize", fingerprint_of(feeds, model, lasting=True), inputs)
             )
         with unchanged(*(feed.dataset for feed in feeds)):
             made = make_model(
@@ -169,8 +175,9 @@ def quantize(
             *made.tuned_float,
         ]
         if report is not None:
-            contents.append(model_page(made.result._account, made.result.rows(), made.result.io))
-        publish_bytes(dict(zip(targets, contents, strict=True)))
+            result, home = made.result, as_path(report).absolute().parent
+            contents.append(model_page(result._account, home, result.rows(), result.io))
+        publish(contents)
     return made.result
 
 

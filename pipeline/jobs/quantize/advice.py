@@ -1,38 +1,49 @@
-"""Warnings about a model that is written, but is not all that the user may take it for."""
+"""Check the finished model against what the user asked for, and say what they may not expect."""
 
 import math
-import shlex
+from dataclasses import replace
 
-from calispan.pipeline.jobs.quantize.feeds import ranked_tensors
+from calispan.pipeline.jobs.quantize.recipes import check_patterns
 from calispan.pipeline.jobs.quantize.request import Request
-from calispan.pipeline.jobs.quantize.trials import Trial, Trials
-from calispan.tasks.backends import derived
+from calispan.pipeline.jobs.quantize.trials import Trial
 from calispan.tasks.backends.protocol import Built
-from calispan.tasks.core.edits import EQUALISED
-from calispan.tasks.core.errors import listing, warn
+from calispan.tasks.core.errors import CalispanError, listing, warn
+from calispan.tasks.core.goal import Goal
 from calispan.tasks.core.graph import Graph
 from calispan.tasks.core.grid import grid_for
-from calispan.tasks.core.recipe import FLOAT, Recipe
-from calispan.tasks.core.scores import POOR_OUTPUT_DB
-
-_SAMPLES_TO_RANK, _MOST_NAMED = 8, 3
+from calispan.tasks.core.recipe import FLOAT, Decision, Recipe
 
 
-def advise(request: Request, trials: Trials, trial: Trial) -> None:
-    recipe, built, scores = trial.recipe, trial.built, trial.scores
-    assert built and scores
+def check_orders(request: Request, graph: Graph, trial: Trial) -> None:
+    recipe, built = trial.recipe, trial.built
+    assert built
+    for name, ends in request.corrections.items():
+        if reason := _why_ignored(name, ends, graph, recipe, built):
+            raise CalispanError(
+                f"--set {name} would have no effect, since {reason}. Nothing was written. "
+                "Leave that --set out."
+            )
+    for pattern in request.keep_int16:
+        named, _ = check_patterns(replace(request, keep_int16=(pattern,), keep_float=()), graph)
+        if not any(built.integer.get(name) == "int16" for name in named):
+            why = recipe.operators.get(min(named), Decision(FLOAT)).why or "it is not quantized"
+            raise CalispanError(
+                f"--keep-int16 {pattern} would have no effect: that stays in float, since {why}. "
+                "Nothing was written. Leave that flag out."
+            )
+
+
+def advise(request: Request, graph: Graph, trial: Trial) -> None:
+    recipe, scores = trial.recipe, trial.scores
+    assert scores
     for name, end in recipe.ends.items():
         if end.dtype == FLOAT and end.why:
-            side = "input" if name in trials.graph.inputs else "output"
+            side = "input" if name in graph.inputs else "output"
             warn(f"The {side} {name} is float32, not {recipe.dtype}, since {end.why}.")
-    for name, ends in request.corrections.items():
-        if reason := _why_ignored(name, ends, trials.graph, recipe, built):
-            warn(f"The range that was set for {name} has no effect, since {reason}.")
     if scores.ruined:
         warn(f"The model is written as it is, but it is ruined: {listing(scores.ruined, 3)}.")
-    elif scores.poor and not request.goal.asks_more:
-        poor = listing(scores.poor, _MOST_NAMED)
-        warn(f"The model is poor: {poor}. {_remedy(trials, recipe, built)}")
+    elif not request.goal.asks_more and (poor := Goal().shortfalls(scores)):
+        warn(f"The model is written as it is, but it is poor: {listing(poor, 3)}.")
 
 
 def _why_ignored(
@@ -51,21 +62,5 @@ def _why_ignored(
         return "it holds weights, whose range follows from their values"
     if name in built.integer:
         return "the activation after it is fused into it. Set that one's range instead"
-    return "it stays in float"
-
-
-def _remedy(trials: Trials, recipe: Recipe, built: Built) -> str:
-    """One pass names the likely culprits. Measuring each one's harm takes a build for each."""
-    prepared, feeds = trials.tuned_float(recipe), trials.on_fewer(_SAMPLES_TO_RANK).feeds
-    quantized = derived(prepared.model, built.content)
-    rows = ranked_tensors(prepared, quantized, feeds, trials.where, centred=True)
-    ranked = (row["name"].removesuffix(EQUALISED) for row in rows)
-    names = [name for name in ranked if name in built.integer][:_MOST_NAMED]
-    flag = "--keep-int16" if recipe.integer_only else "--keep-float"
-    search = f"--min-sqnr {POOR_OUTPUT_DB + 5} finds the fewest layers to give more precision"
-    if not names:
-        return f"{search}."
-    return (
-        f"The most noise is added by {listing(trials.graph.makers[name] for name in names)}. "
-        f"{search}, or try {flag} {shlex.quote(names[0])}."
-    )
+    why = recipe.operators.get(name, Decision(FLOAT)).why
+    return f"it stays in float ({why})" if why else "it stays in float"

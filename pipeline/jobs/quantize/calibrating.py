@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,43 +11,46 @@ from calispan.pipeline.execution.executor import execute
 from calispan.pipeline.execution.job import entry_fingerprint, token_of
 from calispan.pipeline.execution.kept import Kept
 from calispan.pipeline.execution.schedulers import Scheduler
-from calispan.pipeline.jobs.caveats import Doubts, warn_about_model, warn_if_blank
+from calispan.pipeline.jobs.caveats import Doubts, warn_about_model
 from calispan.pipeline.jobs.plan import plan
 from calispan.pipeline.jobs.quantize.feeds import Feed
 from calispan.pipeline.jobs.quantize.request import prepared_names
 from calispan.pipeline.jobs.quantize.tuner import STATISTICS
+from calispan.tasks.core.graph import Graph
 from calispan.tasks.core.model import Loaded, Model
 from calispan.tasks.core.runs import Runs, concatenate, origins_of, take_columns, take_rows
 from calispan.tasks.datasets.dataset import Dataset
+from calispan.tasks.diagnostics.suspects import Suspects, find_suspects
 from calispan.tasks.methods import METHODS, statistics_for
-from calispan.tasks.statistics import statistic_named
+from calispan.tasks.statistics import ALWAYS, statistic_named
 
 _SAVED_CHUNKS_PER_WORKER, _LARGEST_CHUNK = 4, 256
-_HELD_OUT_SHARE, _FEWEST_HELD_OUT, _MOST_SCORED = 4, 8, 256
-FEWEST_TO_HOLD_OUT = _HELD_OUT_SHARE * _FEWEST_HELD_OUT
+HELD_OUT_SHARE, _FEWEST_HELD_OUT, _MOST_SCORED = 4, 8, 256
+FEWEST_TO_HOLD_OUT = HELD_OUT_SHARE * _FEWEST_HELD_OUT
 
 
 def divide(feed: Feed) -> tuple[Feed, Feed]:
     """The samples to calibrate with, and the held-out ones."""
-    shuffled, count = (
-        _shuffled(feed.dataset),
-        min(len(feed.dataset) // _HELD_OUT_SHARE, _MOST_SCORED),
-    )
-    return _only(feed, shuffled[count:]), _only(feed, shuffled[:count])
+    order, count = _in_turn(feed.dataset), min(len(feed.dataset) // HELD_OUT_SHARE, _MOST_SCORED)
+    return feed.only(order[count:]), feed.only(order[:count])
 
 
-def some_to_score(feed: Feed) -> Feed:
-    """For when none are held out."""
-    return _only(feed, _shuffled(feed.dataset)[:_MOST_SCORED])
+def some_to_score(feed: Feed, count: int = _MOST_SCORED) -> Feed:
+    return feed.only(_in_turn(feed.dataset)[:count])
 
 
-def _shuffled(dataset: Dataset) -> list[int]:
-    """At random, since data is often sorted by class."""
+def _in_turn(dataset: Dataset) -> list[int]:
+    """At random, since data is often sorted by class. In a stream, neighbours are too alike."""
+    if dataset.stream:
+        return list(reversed(dataset.samples))
     return list(np.random.default_rng(0).permutation(np.asarray(dataset.samples)).tolist())
 
 
-def _only(feed: Feed, samples: list[int]) -> Feed:
-    return feed._replace(dataset=replace(feed.dataset, samples=tuple(sorted(samples))))
+class Recorded(NamedTuple):
+    runs: Runs
+    """Of the samples that calibrate."""
+    suspects: list[Suspects]
+    """For each feed."""
 
 
 @dataclass(frozen=True)
@@ -54,28 +58,45 @@ class Calibrator:
     model: Model
     """The user's own file."""
     prepared: Loaded
+    graph: Graph
     where: Scheduler
     progress: bool
     kept: Kept | None
 
-    def record(self, feeds: Sequence[Feed], statistics: tuple[str, ...], hold_out: bool) -> Runs:
+    def record(
+        self, feeds: Sequence[Feed], statistics: tuple[str, ...], hold_out: bool
+    ) -> Recorded:
         """At least these statistics, of all but the held-out samples."""
         warn_about_model(feeds[0].dataset, self.prepared.model)
         if self.kept:
-            parts, wholes = zip(*(self._for_any_try(feed) for feed in feeds), strict=True)
-            self.kept.finish(self._as_the_users(concatenate(wholes)))
-            runs = concatenate(parts if hold_out else wholes)
+            pairs = list(map(self._for_any_try, feeds))
+            self.kept.finish(self._as_the_users(concatenate([whole for _, whole in pairs])))
         else:
-            chosen = (divide(feed)[0] if hold_out else feed for feed in feeds)
-            runs = concatenate([self._record(feed, statistics) for feed in chosen])
-        warn_if_blank(runs, feeds[0].dataset)
+            pairs = [self._for_this_try(feed, statistics, hold_out) for feed in feeds]
+        parts, suspects = [], []
+        for feed, (part, whole) in zip(feeds, pairs, strict=True):
+            suspects.append(find_suspects(whole, self.graph))
+            parts.append(part if hold_out else whole)
+            # By chance they may all be held out, and then no range would cover them.
+            if wide := np.setdiff1d(suspects[-1].wide, parts[-1].samples).tolist():
+                own = tuple(name for name in part.statistics if name not in ALWAYS)
+                parts.append(self._record(feed.only(wide), own, f"outliers-{token_of(*wide)}"))
+        runs = concatenate(parts)
         doubts = Doubts([runs])
         doubts.warn_about_values()
         model = replace(
             self.prepared.model, signature="", entry=feeds[0].into(self.prepared).model.entry
         )
         doubts.warn_about_subgraphs(model, "It stays in float.")
-        return runs
+        return Recorded(runs, suspects)
+
+    def _for_this_try(
+        self, feed: Feed, statistics: tuple[str, ...], hold_out: bool
+    ) -> tuple[Runs, Runs]:
+        if not hold_out:
+            return (runs := self._record(feed, statistics)), runs
+        calibration, held_out = divide(feed)
+        return _and_all([self._record(calibration, statistics), self._record(held_out, ())])
 
     def _for_any_try(self, feed: Feed) -> tuple[Runs, Runs]:
         """The calibration samples' runs, and all runs. Totals cannot be split, so record in two."""
@@ -88,8 +109,7 @@ class Calibrator:
                 self._record(calibration, (*for_ranges, *STATISTICS), "calibration"),
                 self._record(held_out, for_ranges, "held-out"),
             ]
-        whole = concatenate(parts)
-        return parts[0], take_rows(whole, np.argsort(whole.samples))
+        return _and_all(parts)
 
     def _record(self, feed: Feed, statistics: tuple[str, ...], name: str = "") -> Runs:
         model, dataset = feed.into(self.prepared).model, feed.dataset
@@ -119,3 +139,8 @@ class Calibrator:
             runs = take_columns(runs, [columns[names[t.key]] for t in tensors], tensors)
         digests = origins_of(runs.samples, "", self.model.digest)["model_digest"]
         return replace(runs, tensors=tensors, origins={**runs.origins, "model_digest": digests})
+
+
+def _and_all(parts: Sequence[Runs]) -> tuple[Runs, Runs]:
+    whole = concatenate(parts)
+    return parts[0], take_rows(whole, np.argsort(whole.samples))

@@ -16,15 +16,18 @@ from calispan.tasks.core.ranges import Ranges, correct
 from calispan.tasks.core.recipe import FLOAT, SELECTION, Decision, Recipe
 from calispan.tasks.core.runs import Runs
 from calispan.tasks.core.subgraphs import unentered_subgraphs
+from calispan.tasks.core.whole_numbers import exact_tensors
 from calispan.tasks.methods import MinMax
 from calispan.tasks.methods.estimate import estimate
 from calispan.tasks.passes.precisions import (
     UNENTERED,
+    WHOLE,
     decide_ends,
     decide_operators,
     matching,
     range_table,
     unfit_tensors,
+    whole_tensors,
 )
 from calispan.tasks.passes.selection import LEFT_OUT, rectified
 
@@ -43,6 +46,7 @@ def drafted(request: Request, graph: Graph, runs: Runs, held_out: bool) -> Recip
     )
 
     missed = unentered_subgraphs(runs.tensors, runs.observed)
+    exact = exact_tensors(graph, whole_tensors(runs, graph))
 
     def quantizes(operator: Operator) -> bool:
         forced = request.integer_only and backend.counts_as_float(operator)
@@ -54,9 +58,11 @@ def drafted(request: Request, graph: Graph, runs: Runs, held_out: bool) -> Recip
         weight_bits=request.weight_bits,
         ranges=ranges,
         operators=decide_operators(
-            graph, request.dtype, quantizes, unfit, request.integer_only, missed
+            graph, request.dtype, quantizes, unfit, request.integer_only, missed, exact
         ),
-        ends=decide_ends(graph, request.dtype, unfit, missed) if backend.INTEGER_ENDS else {},
+        ends=decide_ends(graph, request.dtype, unfit, missed, exact)
+        if backend.INTEGER_ENDS
+        else {},
         integer_only=request.integer_only,
         held_out=held_out,
         model_digest=request.model.digest,
@@ -69,7 +75,7 @@ def selective(recipe: Recipe, selected: Collection[str]) -> Recipe:
     left_out = (
         x
         for x, (_, why) in recipe.operators.items()
-        if x not in selected and why not in (ASKED, UNENTERED)
+        if x not in selected and why not in (ASKED, UNENTERED, WHOLE)
     )
     return replace(recipe.deciding(Decision(FLOAT, LEFT_OUT), left_out), steps={SELECTION: None})
 
@@ -138,6 +144,11 @@ def _as_asked(recipe: Recipe, request: Request, graph: Graph) -> Recipe:
     )
     recipe = recipe.deciding(Decision(FLOAT, ASKED), sorted(floats))
     if request.io:
+        whole = [name for name, end in recipe.ends.items() if end.why == WHOLE]
+        if whole and request.io != FLOAT:
+            raise CalispanError(
+                f"--io {request.io} cannot apply to {listing(whole)}: {WHOLE}. Leave --io out."
+            )
         recipe = recipe.deciding(Decision(request.io), ends=recipe.ends)
     _check_ranges(recipe, graph)
     return recipe

@@ -28,6 +28,7 @@ class Request:
     integer_only: bool
     io: str | None
     goal: Goal
+    keep_outliers: bool
     tuned_float: bool
     output_name: str
 
@@ -68,7 +69,9 @@ def named_method(method: str, dtype: str, options: ClippingOptions) -> Method | 
 def by_name(model: Model, corrections: Mapping[str, Ends] | None) -> dict[str, Ends]:
     if not corrections:
         return {}
-    tensors = [model.tensors[find_tensor(model.tensors, name)] for name in corrections]
+    tensors = [
+        model.tensors[find_tensor(model.tensors, name, strictly=True)] for name in corrections
+    ]
     names = prepared_names(model)
     return {names[t.key]: ends for t, ends in zip(tensors, corrections.values(), strict=True)}
 

@@ -9,7 +9,7 @@ from calispan.pipeline.execution.schedulers import open_scheduler
 from calispan.pipeline.jobs.quantize.feeds import Feed, ranked_tensors
 from calispan.pipeline.jobs.quantize.preparing import with_plain_weights
 from calispan.pipeline.jobs.quantize.request import Request, prepared_names
-from calispan.pipeline.jobs.quantize.trials import Trial, merit
+from calispan.pipeline.jobs.quantize.trials import Trial, Trials, merit
 from calispan.pipeline.jobs.quantize.tuning import Tuning
 from calispan.pipeline.jobs.raised_layers import exception_rows
 from calispan.pipeline.report.account import Account, activations, target_flags
@@ -18,6 +18,7 @@ from calispan.tasks.backends import backend_for, derived, prepare, read_graph, s
 from calispan.tasks.backends.protocol import Built
 from calispan.tasks.core.costs import Costs
 from calispan.tasks.core.edits import EQUALISED, Edits
+from calispan.tasks.core.errors import plural
 from calispan.tasks.core.graph import Graph
 from calispan.tasks.core.model import Model
 from calispan.tasks.core.ranges import Ranges
@@ -34,7 +35,10 @@ class Quantization(ModelPlots):
     """What `quantize` chose, and the scores of every candidate that ran, best first."""
 
     ranges: Ranges
+    scores: Scores
     candidates: Mapping[str, Scores]
+    candidates_scored_on: str
+    """Which samples chose among them, in words."""
     scored_samples: tuple[int, ...]
     held_out: bool
     size: int
@@ -56,10 +60,6 @@ class Quantization(ModelPlots):
     @property
     def method(self) -> str:
         return self.ranges.method
-
-    @property
-    def scores(self) -> Scores:
-        return self.candidates[self.method]
 
     def rows(self) -> list[Row]:
         return [{"method": name, **scores.row()} for name, scores in self.candidates.items()]
@@ -90,16 +90,24 @@ class Quantization(ModelPlots):
 def summarise(
     request: Request,
     tuning: Tuning,
+    trials: Trials,
     best: Trial,
+    size: int,
     costs: Costs,
     speed: float,
     given: Dataset,
     held_out: bool,
 ) -> Quantization:
-    model, trials, (recipe, built, scores, _) = request.model, tuning.trials, best
+    model, (recipe, built, scores, _) = request.model, best
     assert built and scores
     others = (trial for label, trial in tuning.scored.items() if label != recipe.label)
-    ranked = [best, *sorted(others, key=lambda trial: merit(trial, request.goal), reverse=True)]
+    choosing = tuning.trials.feeds[0].dataset
+    same = choosing.samples == trials.feeds[0].dataset.samples
+    kind = "held-out sample" if held_out and not request.goal.asks_more else "calibration sample"
+    ranked = [
+        best if same else tuning.trials.rescored(best),
+        *sorted(others, key=lambda trial: merit(trial, request.goal), reverse=True),
+    ]
     ranges = next(each for each in tuning.candidates if each.method == recipe.method)
     steps = tuning.steps or {x: {"step": x, "gain_db": gain} for x, gain in recipe.steps.items()}
     scored = trials.feeds[0].dataset
@@ -115,7 +123,7 @@ def summarise(
         "held-out sample" if held_out else "calibration sample",
         given.samples,
         scores,
-        size=len(built.content),
+        size=size,
         float_size=stored_size(model),
         measure_speed=partial(float, speed),
         measure_tensors=partial(_rank_again, model, recipe.dtype, edits, built.content, few),
@@ -125,7 +133,9 @@ def summarise(
     )
     return Quantization(
         replace(ranges, method=recipe.label),
+        scores,
         {trial.recipe.label: trial.scores for trial in ranked if trial.scores},
+        plural(len(choosing), "held-out sample" if held_out and same else kind),
         tuple(scored.samples),
         held_out,
         account.size,
@@ -148,7 +158,7 @@ def _rank_again(
     if edits.layers:
         exact = derived(exact.model, backend_for(model.format).edit(exact, edits))
     with open_scheduler("sync", 1) as where:
-        rows = ranked_tensors(exact, derived(exact.model, content), feeds, where, centred=False)
+        rows = ranked_tensors(exact, derived(exact.model, content), feeds, where)
     # Preparing a model moves its operators, and a reader knows them by the keys of their own file.
     keys = {name: str(key) for key, name in prepared_names(model).items()}
     named = (

@@ -119,7 +119,7 @@ class Search:
         return chosen
 
     def _cost(self, unit: Unit) -> float:
-        base = _BASE_COST if self.goal.asks_more else _BASE_COST_IN_REPAIR
+        base = _BASE_COST_IN_REPAIR if self.goal.ruin_only else _BASE_COST
         share = self.costs.multiply_add_share(unit.operators) or 0
         return base + share + _END_COST * len(unit.ends)
 
@@ -154,7 +154,9 @@ class Search:
         return max(harms, key=lambda harm: harm.share)
 
     def _allowed(self, scores: Scores) -> list[float]:
-        limits = list(map(self.goal.allowed_noise, scores.parts))
+        # A layer's own noise varies more from sample to sample than that of all together.
+        known = {part[:2]: part for part in self.start.scores.parts} if self.start.scores else {}
+        limits = [self.goal.allowed_noise(known.get(part[:2], part)) for part in scores.parts]
         if self.goal.max_drop is None or not self.start.scores:
             return limits
         # Accuracy moves in steps that are too coarse to rank by, so aim at a quarter of the noise.

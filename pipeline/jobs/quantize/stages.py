@@ -1,18 +1,21 @@
 """The stages of `quantize`, in order."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from calispan.pipeline.execution.kept import Kept
 from calispan.pipeline.execution.schedulers import Scheduler
-from calispan.pipeline.jobs.quantize.advice import advise
+from calispan.pipeline.jobs.quantize.advice import advise, check_orders
 from calispan.pipeline.jobs.quantize.calibrating import (
     FEWEST_TO_HOLD_OUT,
     Calibrator,
     divide,
     some_to_score,
 )
+from calispan.pipeline.jobs.quantize.data_check import DataCheck, check_enough_samples
 from calispan.pipeline.jobs.quantize.feeds import Feed, sampled
 from calispan.pipeline.jobs.quantize.mending import Mender
 from calispan.pipeline.jobs.quantize.preparing import with_plain_weights
@@ -27,12 +30,15 @@ from calispan.pipeline.jobs.timing import measure_speed
 from calispan.tasks.backends import backend_for, derived, prepare
 from calispan.tasks.chunk.score import Judge
 from calispan.tasks.core.costs import Costs, measure_costs, open_shapes
-from calispan.tasks.core.errors import CalispanError, log, plural, warn
+from calispan.tasks.core.errors import CalispanError, CheckFailedError, listing, log, plural, warn
 from calispan.tasks.core.graph import Graph, Kind
 from calispan.tasks.core.memory import release_memory
 from calispan.tasks.core.model import Loaded
 from calispan.tasks.core.recipe import SELECTION, Recipe
+from calispan.tasks.core.runs import Runs
 from calispan.tasks.datasets.dataset import Dataset
+from calispan.tasks.datasets.variety import distinct_samples
+from calispan.tasks.diagnostics.suspects import Suspects
 from calispan.tasks.formats import recipe_json
 from calispan.tasks.methods import METHODS, LeastError, Method, MinMax, statistics_for
 from calispan.tasks.methods.candidates import make_candidates, method_for
@@ -40,6 +46,7 @@ from calispan.tasks.methods.candidates import make_candidates, method_for
 # Building and scoring a model for every method is quick only while the model is small.
 _SMALL_MODEL_BYTES = 16 * 2**20
 _CLIPS_FROM_CONVOLUTIONS = 0.1
+_SAMPLES_TO_STEER = 128
 
 
 class Made(NamedTuple):
@@ -60,7 +67,9 @@ def make_model(
 ) -> Made:
     """`stored` is a recipe to follow, with its file's name."""
     model, followed = request.model, stored[0] if stored else None
-    hold_out = _holds_out(request, min((feed.dataset for feed in feeds), key=len), followed)
+    distinct = [feed.only(distinct_samples(feed.dataset, FEWEST_TO_HOLD_OUT)) for feed in feeds]
+    enough = all(len(feed.dataset) == FEWEST_TO_HOLD_OUT for feed in distinct)
+    hold_out = _holds_out(request, min((feed.dataset for feed in distinct), key=len), followed)
     prepared, graph = with_plain_weights(prepare(model, request.dtype), feeds)
     release_memory(prepared)
     check_patterns(request, graph)
@@ -71,52 +80,74 @@ def make_model(
     calibration, scoring = zip(
         *(divide(x) if hold_out else (x, some_to_score(x)) for x in feeds), strict=True
     )
+    scoring = scoring if enough else tuple(distinct)
     tunes = (
         bool(followed.steps.keys() - {SELECTION}) if followed else hold_out and not request.method
     )
     methods = [] if followed else _methods(request, prepared, graph, costs, tunes)
 
-    runs = None
+    integer_only = request.integer_only or bool(followed and followed.integer_only)
+    tuner = Tuner(prepared, graph, None, integer_only, request.weight_bits, where, progress)
+    final = Trials(model, prepared, graph, scoring, judge, where, tuner)
+    final.check_preparation()
+    _check_measure(request, final.on([some_to_score(feeds[0])]), len(feeds[0].dataset))
+    recorded = None
     if methods or tunes:
         statistics = (
             *statistics_for(*(method.name for method in methods)),
             *(STATISTICS if tunes else ()),
         )
-        runs = Calibrator(model, prepared, where, progress, kept).record(
-            feeds, statistics, hold_out
-        )
-    integer_only = request.integer_only or bool(followed and followed.integer_only)
-    tuner = Tuner(prepared, graph, runs, integer_only, request.weight_bits, where, progress)
-    trials = Trials(prepared, graph, scoring, judge, where, tuner)
-    mender = Mender(request, trials, costs, progress)
-
+        calibrator = Calibrator(model, prepared, graph, where, progress, kept)
+        recorded = calibrator.record(feeds, statistics, hold_out)
+        tuner.runs = recorded.runs
+    steering = (
+        final.on([some_to_score(x, _SAMPLES_TO_STEER) for x in calibration]) if hold_out else final
+    )
+    mender = Mender(request, steering, final, costs, progress)
     if stored:
         recipe, ranges = given(*stored, request, prepared.model, graph)
-        tuning = Tuning(request, trials, [ranges], progress)
-        (best,) = trials.run([recipe], progress)
+        tuning = Tuning(request, final, [ranges], progress)
+        (best,) = final.run([recipe], progress)
     else:
-        assert runs
+        assert recorded
+        runs = recorded.runs
         known = {
             x: ends
             for x, ends in request.corrections.items()
             if x in (*graph.sources, *graph.makers)
         }
+        # Beside a bar of the user's own, the held-out samples choose nothing.
+        choosing = steering.on_fewer(len(scoring[0].dataset)) if request.goal.asks_more else final
         candidates = make_candidates(runs, graph, methods, known)
-        tuning = Tuning(request, trials, candidates, progress, thorough=_is_small(prepared))
-        best = _chosen(tuning, mender, drafted(request, graph, runs, hold_out), tunes)
+        tuning = Tuning(request, choosing, candidates, progress, thorough=_is_small(prepared))
+        draft = partial(_draft, request, tuner, hold_out, tunes)
+        check = DataCheck(final, feeds, draft)
+        if request.keep_outliers:
+            mender = replace(
+                mender, final=final.on(list(map(_with_some, scoring, recorded.suspects)))
+            )
+        else:
+            check.before_tuning(recorded.suspects)
+        best = _chosen(tuning, mender, check, drafted(request, graph, runs, hold_out), tunes)
+        if not enough and request.goal.sound:
+            check_enough_samples(final, best, runs, draft, request.goal)
     best = mender.accepted(best)
     assert best.built
     release_memory(prepared)
-    advise(request, trials, best)
+    check_orders(request, graph, best)
+    advise(request, graph, best)
     files = (
-        tuned_float_files(trials, best.recipe, calibration, progress) if request.tuned_float else []
+        tuned_float_files(final, best.recipe, calibration, progress) if request.tuned_float else []
     )
     quantized = derived(model, best.built.content)
     if caveat := backend_for(model.format).deployment_caveat(quantized):
         log.info(caveat)
     speed = measure_speed(feeds[0].into(prepared), feeds[0].into(quantized), feeds[0].dataset)
-    result = summarise(request, tuning, best, costs, speed, feeds[0].dataset, hold_out)
-    return Made(result, best.built.content, recipe_json.encode(best.recipe, graph), files)
+    content = backend_for(model.format).with_defaults(best.built.content, model)
+    result = summarise(
+        request, tuning, mender.final, best, len(content), costs, speed, feeds[0].dataset, hold_out
+    )
+    return Made(result, content, recipe_json.encode(best.recipe, graph), files)
 
 
 def _is_small(model: Loaded) -> bool:
@@ -141,7 +172,7 @@ def _methods(
 
 
 def _holds_out(request: Request, dataset: Dataset, stored: Recipe | None) -> bool:
-    enough, count = len(dataset) >= FEWEST_TO_HOLD_OUT, plural(len(dataset), "sample")
+    enough, count = len(dataset) >= FEWEST_TO_HOLD_OUT, plural(len(dataset), "distinct sample")
     if request.goal.asks_more and not enough:
         raise CalispanError(
             f"{dataset.source.label}: has {count}, but --min-sqnr and --max-drop are judged on "
@@ -157,17 +188,48 @@ def _holds_out(request: Request, dataset: Dataset, stored: Recipe | None) -> boo
     return enough and (request.goal.asks_more or not request.method)
 
 
-def _chosen(tuning: Tuning, mender: Mender, plain: Recipe, tunes: bool) -> Trial:
+def _check_measure(request: Request, trials: Trials, count: int) -> None:
+    """Before the work, that --max-drop can tell a good model from a bad one."""
+    goal = request.goal
+    if goal.max_drop is None:
+        return
+    scores = trials.float_scores()
+    if blind := goal.blind_spots(scores):
+        raise CheckFailedError(
+            f"{request.model.label}: {listing(blind)}. Check that the labels are in the order of "
+            "the samples, which a loader that shuffles upsets, and check the preprocessing."
+        )
+    if scores.metric and scores.metric.is_binary and 0 < goal.max_drop * count < 1 - 1e-9:
+        raise CheckFailedError(
+            f"{plural(count, 'sample')} are too few to show a drop of {goal.max_drop:g}. "
+            f"That takes at least {math.ceil(1 / goal.max_drop):,}."
+        )
+
+
+def _draft(request: Request, tuner: Tuner, hold_out: bool, tunes: bool, runs: Runs) -> Recipe:
+    plain = drafted(request, tuner.graph, runs, hold_out)
+    return selective(plain, tuner.selected) if tunes else plain
+
+
+def _with_some(feed: Feed, suspects: Suspects) -> Feed:
+    """A minority that is real must be scored too, even if chance held none of it out."""
+    scored = set(feed.dataset.samples)
+    groups = (x.tolist() for x in (suspects.wide, suspects.faint) if scored.isdisjoint(x))
+    return feed.only(scored.union(*(group[:1] for group in groups)))
+
+
+def _chosen(tuning: Tuning, mender: Mender, check: DataCheck, plain: Recipe, tunes: bool) -> Trial:
     draft = selective(plain, tuning.trials.tuner.selected) if tunes else plain
-    best = tuning.best(draft, plain if tunes else None)
-    mended = mender.mended(best)
-    if mended is best or not tunes:
-        return mended
-    # Ranges and steps were chosen with the fault in them, which can hide their differences.
-    before = dict(tuning.scored), dict(tuning.steps)
-    start = draft if mended.recipe.steps else plain
-    again = tuning.best(replace(start, operators=mended.recipe.operators, ends=mended.recipe.ends))
-    if merit(again, tuning.request.goal) > merit(mended, tuning.request.goal):
-        return again
-    tuning.scored, tuning.steps = before
-    return mended
+    chosen = tuning.best(draft, plain if tunes else None)
+    check.after_tuning(chosen)
+    best = mender.unruined(chosen)
+    if best is not chosen and tunes:
+        # Ranges and steps were chosen with the fault in them, which can hide their differences.
+        before, repaired = (dict(tuning.scored), dict(tuning.steps)), tuning.trials.rescored(best)
+        start, goal = draft if best.recipe.steps else plain, tuning.request.goal
+        best = tuning.best(replace(start, operators=best.recipe.operators, ends=best.recipe.ends))
+        if merit(best, goal) <= merit(repaired, goal):
+            best, (tuning.scored, tuning.steps) = repaired, before
+    if best is not chosen or tuning.trials is not mender.final:
+        best = mender.final.rescored(best)
+    return mender.confirmed(best)

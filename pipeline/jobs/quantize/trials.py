@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from calispan.pipeline.execution.executor import execute
 from calispan.pipeline.execution.job import Job
@@ -11,25 +11,24 @@ from calispan.pipeline.execution.schedulers import Scheduler
 from calispan.pipeline.jobs.quantize.feeds import Feed
 from calispan.pipeline.jobs.quantize.tuner import Tuner
 from calispan.pipeline.jobs.scoring import scoring_job
-from calispan.tasks.backends import backend_for, derived
+from calispan.tasks.backends import backend_for, derived, with_content
 from calispan.tasks.backends.protocol import Built
 from calispan.tasks.chunk.build import build_chunk, built_models
-from calispan.tasks.chunk.differences import difference
+from calispan.tasks.chunk.rewrites import agree, check_same
 from calispan.tasks.chunk.running import sample_outputs
 from calispan.tasks.chunk.score import Judge
 from calispan.tasks.core.errors import CalispanError
 from calispan.tasks.core.goal import Goal
 from calispan.tasks.core.graph import Graph
 from calispan.tasks.core.memory import release_memory
-from calispan.tasks.core.model import Loaded
+from calispan.tasks.core.model import Loaded, Model
 from calispan.tasks.core.parts import output_parts
 from calispan.tasks.core.recipe import Recipe
 from calispan.tasks.core.scores import Scores, joined
 
 # A round holds all of its models, and a session of each, at once.
 _ROUND_BYTES, _MOST_IN_A_ROUND = 320 * 2**20, 64
-# Float arithmetic in another order differs by far less than this noise, and int8 by far more.
-_SAMPLES_TO_CHECK, _SAME_FUNCTION_NOISE = 4, 1e-6
+_SAMPLES_TO_CHECK = 4
 _PROCESSES_FROM_OPERATORS = 1500  # In all of a round's models. Fewer do not repay the start-up.
 
 
@@ -47,14 +46,17 @@ def merit(trial: Trial, goal: Goal, handicap_db: float = 0) -> tuple[float, ...]
     if not scores:
         return (-1,)
     decibels, agreement = scores.merit
-    sound = not goal.shortfalls(scores), not scores.ruined, not scores.poor_parts
+    meets = not goal.asks_more or not replace(goal, sound=False).shortfalls(scores)
+    sound = meets and not scores.ruined, not scores.ruined, not scores.poor_parts
     return *sound, decibels - handicap_db, agreement
 
 
 @dataclass(frozen=True)
 class Trials:
+    original: Model
+    """The user's own file, which every score is against."""
     prepared: Loaded
-    """The float model that they are built from, and scored against."""
+    """The float model that they are built from."""
     graph: Graph
     feeds: Sequence[Feed]
     judge: Judge
@@ -62,13 +64,42 @@ class Trials:
     where: Scheduler
     tuner: Tuner
 
-    def on_fewer(self, count: int) -> "Trials":
-        """On that many samples, spread over them all."""
-        feeds = [
-            Feed(name, replace(data, samples=data.samples[:: -(-len(data) // count)]))
-            for name, data in self.feeds
-        ]
+    def on(self, feeds: Sequence[Feed]) -> "Trials":
         return replace(self, feeds=feeds)
+
+    def on_fewer(self, count: int) -> "Trials":
+        return self.on([feed.some(count) for feed in self.feeds])
+
+    def without_metric(self) -> "Trials":
+        return replace(self, judge=Judge(()))
+
+    def rescored(self, trial: Trial) -> Trial:
+        """A model that was scored on other samples."""
+        if not trial.built:
+            return self.one(trial.recipe)
+        return next(self._tried([trial.recipe], [trial.built], False))
+
+    def check_preparation(self) -> None:
+        """That the prepared model gives what the user's own does."""
+        if self.prepared.model.file_digest != self.original.file_digest:
+            original = with_content(self.original)
+            for feed in self.on_fewer(_SAMPLES_TO_CHECK).feeds:
+                found = (
+                    sample_outputs(feed.into(x), feed.dataset) for x in (original, self.prepared)
+                )
+                check_same(original, *found)
+
+    def float_scores(self) -> Scores:
+        """Of the float model against itself."""
+        (scores,) = self._scored(self.feeds[0], [self._reference], False)
+        if isinstance(scores, CalispanError):
+            raise scores
+        return scores
+
+    @property
+    def _reference(self) -> Loaded:
+        same = self.prepared.model.file_digest == self.original.file_digest
+        return self.prepared if same else with_content(self.original)
 
     def tuned_float(self, recipe: Recipe) -> Loaded:
         """The float model after the recipe's steps that keep its function."""
@@ -89,7 +120,7 @@ class Trials:
             found = [sample_outputs(feed.into(tuned), feed.dataset) for feed in few]
         except CalispanError:
             return False
-        return all(map(_agree, wanted, found))
+        return all(map(agree, wanted, found))
 
     def one(self, recipe: Recipe) -> Trial:
         return next(self.run([recipe]))
@@ -101,7 +132,11 @@ class Trials:
 
     def _round(self, recipes: Sequence[Recipe], progress: bool) -> Iterator[Trial]:
         release_memory(self.prepared)
-        built = self._build(recipes, progress)
+        return self._tried(recipes, self._build(recipes, progress), progress)
+
+    def _tried(
+        self, recipes: Sequence[Recipe], built: Sequence[Built | CalispanError], progress: bool
+    ) -> Iterator[Trial]:
         models: dict[int, Loaded] = {}
         results: dict[int, Scores | CalispanError] = {}
         for position, each in enumerate(built):
@@ -125,7 +160,7 @@ class Trials:
     def _scored(
         self, feed: Feed, models: Sequence[Loaded], progress: bool
     ) -> list[Scores | CalispanError]:
-        reference = feed.into(self.prepared)
+        reference = feed.into(self._reference)
         judge = self.judge if feed is self.feeds[0] else Judge(())
         judge = judge._replace(parts=output_parts(self.graph, reference.model.entry))
         job = scoring_job(feed.dataset, reference, list(map(feed.into, models)), judge, self.where)
@@ -147,16 +182,6 @@ class Trials:
             needs_processes=long and backend_for(model.format).BUILDS_IN_PYTHON,
         )
         return execute(job, self.where, progress)
-
-
-def _agree(wanted: Sequence[Sequence[Any]], found: Sequence[Sequence[Any]]) -> bool:
-    """Each is samples by outputs."""
-    errors = [list(map(difference, *pair)) for pair in zip(wanted, found, strict=True)]
-    return not any(
-        any(x.misshapen for x in output)
-        or sum(x.noise for x in output) > _SAME_FUNCTION_NOISE * sum(x.signal for x in output)
-        for output in zip(*errors, strict=True)
-    )
 
 
 def _joined(*results: Scores | CalispanError) -> Scores | CalispanError:

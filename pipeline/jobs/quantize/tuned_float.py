@@ -42,5 +42,5 @@ def tuned_float_files(
             minima[column], maxima[column] = ends
     ranges = replace(ranges, minima=minima, maxima=maxima, method=recipe.label)
     if "model" not in FORMATS[tuned.model.format]:
-        return [tuned.content, ranges_json.encode(ranges)]
+        return [backend.with_defaults(tuned.content, trials.original), ranges_json.encode(ranges)]
     return [backend.export_ranges(ranges, tuned, "model", False)]

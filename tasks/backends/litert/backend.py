@@ -1,5 +1,7 @@
 """The Backend for .tflite and .circle. Whatever recording does not need is imported late."""
 
+from collections.abc import Sequence
+
 from calispan.tasks.backends.litert import calibration_results
 from calispan.tasks.backends.litert.dequantized import float_view as float_view
 from calispan.tasks.backends.litert.describe import describe as describe
@@ -16,6 +18,14 @@ from calispan.tasks.core.recipe import UINT8_IS_FOR_CIRCLE, Recipe
 
 MAY_ABORT = INTEGER_ENDS = BUILDS_IN_PYTHON = True
 WHY_PASSED_OVER = "the quantizer has no such integer form of it"
+
+
+def without_defaults(content: bytes, names: Sequence[str]) -> bytes:
+    return content  # No input has one.
+
+
+def with_defaults(content: bytes, original: Model) -> bytes:
+    return content
 
 
 def open_session(loaded: Loaded, probes: Probes) -> Session:

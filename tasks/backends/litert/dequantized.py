@@ -19,7 +19,7 @@ def float_view(loaded: Loaded, float_inputs: Collection[int], names: Collection[
         is_entry = number == model.entry
         _adapt(GraphEditor(tree, number), float_inputs if is_entry else (), names, is_entry)
     adapted = flatbuffer.serialise(tree, content[4:8])
-    described = replace(describe(model.path, adapted), label=model.label)
+    described = replace(describe(model.path, adapted), label=model.label, state=model.state)
     columns = {t.name: column for column, t in enumerate(described.tensors) if t.name in names}
     return FloatView(Loaded(described.entered_by(model.signature), adapted), columns)
 

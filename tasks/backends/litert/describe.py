@@ -9,11 +9,13 @@ import numpy as np
 
 from calispan.tasks.backends.litert import flatbuffer
 from calispan.tasks.backends.litert.flatbuffer import DTYPES, Op, Type, opcode, operator_name, text
+from calispan.tasks.backends.litert.metadata import stated_pixels
 from calispan.tasks.backends.litert.obstacles import obstacles
 from calispan.tasks.backends.litert.subgraphs import (
     CALLS,
     entries,
     is_replayable,
+    keeps_state,
     observed_subgraphs,
     reachable,
 )
@@ -57,6 +59,8 @@ def describe(path: Path, content: bytes) -> Model:
             _signature(tree, text(each.signatureKey), each.subgraphIndex)
             for each in tree.signatureDefs or ()
         ),
+        pixels=stated_pixels(tree),
+        stateful=frozenset(entry for entry in entries(tree) if keeps_state(tree, entry)),
     )
 
 

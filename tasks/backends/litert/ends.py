@@ -70,7 +70,7 @@ def _skip_float_steps(editor: GraphEditor) -> None:
         if opcode(editor.tree, operator) == Op.QUANTIZE and operator.inputs[0] in sources:
             source, target = sources[operator.inputs[0]], operator.outputs[0]
             before, after = (grid_of(main.tensors[index]) for index in (source, target))
-            if before and after and {before.dtype, after.dtype} != {"uint8", "int16"}:
+            if before and after:
                 operator.inputs = [source]
                 # One tensor cannot have the names of two ends.
                 ends = (*main.inputs, *(same.get(index, index) for index in main.outputs))
@@ -81,6 +81,20 @@ def _skip_float_steps(editor: GraphEditor) -> None:
         operator.inputs = [same.get(index, index) for index in operator.inputs]
     main.outputs = [same.get(index, index) for index in main.outputs]
     editor.drop_unread_operators()
+    _bridge_by_int8(editor)
+
+
+def _bridge_by_int8(editor: GraphEditor) -> None:
+    """No kernel goes between uint8 and int16."""
+    for operator in editor.take_operators():
+        if opcode(editor.tree, operator) == Op.QUANTIZE:
+            ends = (editor.graph.tensors[x] for x in (operator.inputs[0], operator.outputs[0]))
+            grids = {grid.dtype: grid for grid in map(grid_of, ends) if grid}
+            if grids.keys() == {"uint8", "int16"}:
+                step = editor.twin(operator.outputs[0], "int8", _as_type(grids["uint8"], "int8"))
+                editor.operator(Op.QUANTIZE, operator.inputs, [step])
+                operator.inputs = [step]
+        editor.graph.operators.append(operator)
 
 
 def _alike(first: Grid, second: Grid) -> bool:

@@ -12,7 +12,6 @@ from calispan.tasks.core.errors import CalispanError
 from calispan.tasks.core.grid import Grid
 
 FORMATS = {b"TFL3": "tflite", b"CIR0": "circle"}
-MAX_BYTES = 2**31 - 2**24  # A flatbuffer's limit, less room for what we add.
 
 Op = schema.BuiltinOperator
 Type = schema.TensorType
@@ -48,8 +47,6 @@ def parse(content: bytes, label: str) -> Any:
     """The model's tree, with no list left as None and every opcode in `builtinCode`."""
     if content[4:8] not in FORMATS:
         raise CalispanError(f"{label}: not a model. Give a .tflite, .circle or .onnx file.")
-    if len(content) > MAX_BYTES:
-        raise CalispanError(f"{label}: larger than the 2 GB limit for .tflite and .circle models.")
     try:
         tree = schema_class(content, "ModelT").InitFromPackedBuf(content, 0)
         _normalise(tree, content)

@@ -14,6 +14,7 @@ from ai_edge_quantizer import qtyping, quantizer
 
 from calispan.tasks.backends.litert import flatbuffer
 from calispan.tasks.backends.litert.attachments import with_attachments_of
+from calispan.tasks.backends.litert.describe import FLOAT_TYPES
 from calispan.tasks.backends.litert.disguise import hide_circle_operators, restore_circle_operators
 from calispan.tasks.backends.litert.editing import edited, mark_rescaled
 from calispan.tasks.backends.litert.editor import GraphEditor
@@ -26,6 +27,7 @@ from calispan.tasks.backends.litert.onert import reroute_quantizing
 from calispan.tasks.backends.litert.preparing import tidy
 from calispan.tasks.backends.litert.recurrent import quantize_cell
 from calispan.tasks.backends.litert.unsigned import make_unsigned
+from calispan.tasks.backends.litert.versions import set_versions
 from calispan.tasks.backends.protocol import Built
 from calispan.tasks.core.edits import Edits
 from calispan.tasks.core.graph import Graph, Operator
@@ -82,8 +84,26 @@ def quantize(prepared: Loaded, edits: Edits, recipe: Recipe) -> Built:
     if len(tree.subgraphs) > 1:
         GraphEditor(tree).share_equal_buffers()
     GraphEditor(tree).drop_unused()
-    content = flatbuffer.serialise(tree, prepared.content[4:8])
-    return Built(with_attachments_of(prepared.content, content), integer, grids, dynamic)
+    if not is_circle:  # ONE numbers versions in its own way.
+        set_versions(tree)
+    floats, content = _float_operators(tree), flatbuffer.serialise(tree, prepared.content[4:8])
+    return Built(with_attachments_of(prepared.content, content), integer, grids, dynamic, floats)
+
+
+def _float_operators(tree: Any) -> list[str]:
+    found = set()
+    for graph in tree.subgraphs:
+        for operator in graph.operators:
+            name, touched = (
+                flatbuffer.operator_name(tree, operator),
+                operator.inputs + operator.outputs,
+            )
+            ends = graph.inputs + graph.outputs if name.endswith("QUANTIZE") else ()
+            if any(
+                x >= 0 and x not in ends and graph.tensors[x].type in FLOAT_TYPES for x in touched
+            ):
+                found.add(name)
+    return sorted(found)
 
 
 def _quantized(content: bytes, graph: Graph, recipe: Recipe) -> bytes:

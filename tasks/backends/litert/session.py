@@ -1,5 +1,7 @@
 """A LiteRT interpreter over the running copy of a model."""
 
+import gc
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -31,7 +33,7 @@ from calispan.tasks.core.statistic import Repeats
 _HIDDEN_STATE = {Op.ASSIGN_VARIABLE, Op.RANDOM_UNIFORM, Op.RANDOM_STANDARD_NORMAL, Op.MULTINOMIAL}
 # An interpreter refuses to run while a view of its memory lives. A sampling profiler, as each
 # cluster worker has, can keep one alive in a frame that has already returned.
-_VIEW_IS_HELD = "reference to internal data"
+_VIEW_IS_HELD, _SECONDS_FOR_PROFILER = "reference to internal data", 0.5
 
 
 class LiteRtSession:
@@ -49,8 +51,10 @@ class LiteRtSession:
         self._declared_shapes = [tuple(graph.tensors[index].shape) for index in graph.inputs]
         keep_subgraphs(tree, [subgraph])
         codes = {opcode(tree, operator) for each in tree.subgraphs for operator in each.operators}
-        self._has_variables = any(t.isVariable for g in tree.subgraphs for t in g.tensors)
-        self._has_hidden_state = bool(codes & _HIDDEN_STATE)
+        self._streams = streams = loaded.model.streams and subgraph == loaded.model.entry
+        has_variables = any(t.isVariable for g in tree.subgraphs for t in g.tensors)
+        self._resets_variables = has_variables and not streams
+        self._restarts = bool(codes & _HIDDEN_STATE) and not streams
         make_runnable(tree, keep_integers=probes.as_stored)
         if probes.exposed:
             repair_special_values(tree)
@@ -81,14 +85,18 @@ class LiteRtSession:
         self._used = False
 
     def run(self, inputs: Sequence[NDArray[Any]]) -> None:
-        if self._used and self._has_hidden_state:
+        if self._used and self._restarts:
             self._start()
         try:
             self._run(inputs)
         except RuntimeError as error:
             if _VIEW_IS_HELD not in str(error):
                 raise
-            self._start()
+            if self._streams:  # Starting anew would lose the state.
+                time.sleep(_SECONDS_FOR_PROFILER)
+                gc.collect()
+            else:
+                self._start()
             self._run(inputs)
 
     def _run(self, inputs: Sequence[NDArray[Any]]) -> None:
@@ -101,7 +109,7 @@ class LiteRtSession:
                 interpreter.resize_tensor_input(index, np.array(shape, np.int32))
             interpreter.allocate_tensors()
             self._shapes = shapes
-        if self._has_variables:
+        if self._resets_variables:
             interpreter.reset_all_variables()
         for index, tensor in zip(self._inputs, inputs, strict=True):
             interpreter.set_tensor(index, tensor)

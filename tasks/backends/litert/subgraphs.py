@@ -48,6 +48,23 @@ def is_replayable(tree: Any, operator: Any) -> bool:
     )
 
 
+def keeps_state(tree: Any, entry: int) -> bool:
+    """Whether a call can change what the next one reads. Variables that are set once cannot."""
+    found = [entry]
+    for number in found:
+        graph = tree.subgraphs[number]
+        for operator in graph.operators:
+            code, read = (
+                opcode(tree, operator),
+                (graph.tensors[x] for x in operator.inputs if x >= 0),
+            )
+            if code == Op.ASSIGN_VARIABLE or any(tensor.isVariable for tensor in read):
+                return True
+            if code != Op.CALL_ONCE:
+                found += [each for each in dict.fromkeys(called(operator)) if each not in found]
+    return False
+
+
 def observed_subgraphs(tree: Any) -> dict[int, Subgraph]:
     """In the file's order."""
     names = {each.subgraphIndex: text(each.signatureKey) for each in tree.signatureDefs or ()}

@@ -18,7 +18,11 @@ from calispan.tasks.core.grid import Grid, grid_for
 from calispan.tasks.core.recipe import Recipe
 from calispan.tasks.core.scales import unsigned_grid, unsigned_steps
 
-_SOFTMAX_GRID = Grid("uint8", 1 / 255, 0)
+_FIXED = {
+    Op.SOFTMAX: Grid("uint8", 1 / 255, 0),
+    Op.LOGISTIC: Grid("uint8", 1 / 256, 0),
+    Op.TANH: Grid("uint8", 2 / 256, 128),
+}
 _MOST_BIAS = 2**30
 
 
@@ -30,11 +34,7 @@ def make_unsigned(editor: GraphEditor, graph: Graph, recipe: Recipe) -> None:
         ends = recipe.ranges.get(name) or recipe.ranges.get(name.removesuffix("_quantized"))
         if grid and ends and np.isclose(grid.scale, grid_for(*ends, "int8").scale, 1e-5, 0):
             better[grid] = unsigned_grid(*ends)
-    for stored in editor.graph.operators:
-        if opcode(editor.tree, stored) == Op.SOFTMAX and (
-            grid := grid_of(tensors[stored.outputs[0]])
-        ):
-            better[grid] = _SOFTMAX_GRID
+    fixed = _fixed_grids(editor)
     for index, tensor in enumerate(tensors):
         if (
             (grid := grid_of(tensor))
@@ -43,7 +43,11 @@ def make_unsigned(editor: GraphEditor, graph: Graph, recipe: Recipe) -> None:
         ):
             if (values := constant_value(editor.tree, tensor)) is not None:
                 editor.fill(index, values.view(np.uint8) ^ 128)
-            new = better.get(grid) or grid._replace(zero_point=grid.zero_point + 128)
+            new = (
+                fixed.get(index)
+                or better.get(grid)
+                or grid._replace(zero_point=grid.zero_point + 128)
+            )
             tensor.type = Type.UINT8
             editor.set_scales(index, [new.scale], new.zero_point)
     for stored in editor.graph.operators:
@@ -52,6 +56,26 @@ def make_unsigned(editor: GraphEditor, graph: Graph, recipe: Recipe) -> None:
         )
         if operator and operator.kind in (Kind.CONVOLUTION, Kind.PRODUCT):
             _unsigned_layer(editor, stored, graph, operator)
+
+
+def _fixed_grids(editor: GraphEditor) -> dict[int, Grid]:
+    """By tensor, since a softmax and a logistic share their grid in int8, but not in uint8."""
+    graph, found = editor.graph, {}
+    for code, grid in _FIXED.items():
+        made = (x.outputs[0] for x in graph.operators if opcode(editor.tree, x) == code)
+        waiting = [index for index in made if grid_of(graph.tensors[index])]
+        for index in waiting:  # And all that are tied to it, as a reshape's result is.
+            found[index], own = grid, grid_of(graph.tensors[index])
+            for operator in graph.operators:
+                touched = [x for x in operator.inputs + operator.outputs if x >= 0]
+                tied = [x for x in touched if grid_of(graph.tensors[x]) == own]
+                if (
+                    index in tied
+                    and operator.outputs[0] in tied
+                    and opcode(editor.tree, operator) not in _FIXED
+                ):
+                    waiting += [x for x in tied if x not in waiting]
+    return found
 
 
 def _unsigned_layer(editor: GraphEditor, stored: Any, graph: Graph, operator: Operator) -> None:

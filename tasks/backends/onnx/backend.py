@@ -8,6 +8,8 @@ from collections.abc import Collection
 
 import onnx
 
+from calispan.tasks.backends.onnx.defaults import with_defaults as with_defaults
+from calispan.tasks.backends.onnx.defaults import without_defaults as without_defaults
 from calispan.tasks.backends.onnx.describe import describe as describe
 from calispan.tasks.backends.onnx.session import OnnxSession
 from calispan.tasks.backends.protocol import Built, FloatView, Probes, Session

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from onnx import helper
 
+from calispan.tasks.backends.onnx.defaults import optional_inputs
 from calispan.tasks.backends.onnx.external_data import locations
 from calispan.tasks.backends.onnx.inference import FLOATS, infer_types
 from calispan.tasks.backends.onnx.layout import nested
@@ -14,10 +15,15 @@ from calispan.tasks.backends.onnx.protos import lay_out
 from calispan.tasks.backends.onnx.skeleton import OWN_FILE, skeleton
 from calispan.tasks.backends.weight_files import digest_with, weight_files
 from calispan.tasks.core.errors import listing
-from calispan.tasks.core.model import Model, Subgraph
+from calispan.tasks.core.model import Model, Pixels, Subgraph
 from calispan.tasks.core.tensors import InputSpec, Tensor
 
 _QUANTIZING = ("QuantizeLinear", "DynamicQuantize", "QLinear", "ConvInteger", "MatMulInteger")
+_PIXEL_RANGES = {
+    "nominalrange_0_255": ((0.0,), (1.0,)),
+    "normalized_0_1": ((0.0,), (255.0,)),
+    "normalized_1_1": ((127.5,), (127.5,)),
+}
 
 
 def describe(path: Path, content: bytes) -> Model:
@@ -29,6 +35,7 @@ def describe(path: Path, content: bytes) -> Model:
     )
     constants = {tensor.name for tensor in graph.initializer}
     inputs = tuple(_input_spec(value) for value in graph.input if value.name not in constants)
+    optional = tuple(map(_input_spec, optional_inputs(proto)))
     layout = lay_out(proto, str(path))
     quantized, types = _quantized(graph), infer_types(proto, layout, path, content)
     tensors = []
@@ -58,7 +65,17 @@ def describe(path: Path, content: bytes) -> Model:
         refusal=quantized or _refusal(inputs, bool(tensors)),
         caveat=closed and f"the tensors inside {closed} are not recorded.",
         subgraphs=subgraphs if len(subgraphs) > 1 else (),
+        pixels=_pixels(proto),
+        optional_inputs=optional,
     )
+
+
+def _pixels(proto: Any) -> Pixels:
+    """From the keys that ONNX defines for images, in which letter case does not count."""
+    said = {entry.key.lower(): entry.value.lower() for entry in proto.metadata_props}
+    mean, std = _PIXEL_RANGES.get(said.get("image.nominalpixelrange", ""), (None, None))
+    order = said.get("image.bitmappixelformat", "")[:3]
+    return Pixels(mean, std, order if order in ("rgb", "bgr") else None)
 
 
 def _input_spec(value: Any) -> InputSpec:

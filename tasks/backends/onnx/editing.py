@@ -85,7 +85,7 @@ class Editor:
         matrix = self.nodes.shared("rotation/hadamard", hadamard(size))
         mixed = add("MatMul", [groups, matrix], f"{name}/mixed")
         shape = add("Shape", [value], f"{name}/shape")
-        result = add("Reshape", [mixed, shape], f"{name}/joined")
+        result = self.nodes.shaped(mixed, shape, value, f"{name}/joined", before)
         result.type, result.shape = ir.TensorType(ir.DataType.FLOAT), value.shape
         return result
 

@@ -1,12 +1,10 @@
 """Weights that lie in other files."""
 
 import os
-from collections.abc import Iterator
-from itertools import chain
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from calispan.tasks.backends.onnx.layout import graph_attributes
 from calispan.tasks.backends.onnx.skeleton import OWN_FILE
 from calispan.tasks.core.errors import file_errors
 from calispan.tasks.storage.paths import is_remote, read_range
@@ -26,7 +24,7 @@ def follow_links(proto: Any, folder: Path) -> Path:
     if is_remote(folder):  # They cannot read from a bucket at all.
         take_in(proto, folder)
         return Path()
-    entries = [x for x in locations(proto) if (folder / x.value).exists()]
+    entries = [x for x in locations(proto) if x.value != OWN_FILE]
     targets = [(folder / entry.value).resolve() for entry in entries]
     common = Path(os.path.commonpath([target.parent for target in targets] or [folder]))
     for entry, target in zip(entries, targets, strict=True):
@@ -48,13 +46,23 @@ def take_in(proto: Any, folder: Path) -> None:
 
 
 def _stored_tensors(proto: Any) -> Iterator[Any]:
-    yield from proto.graph.initializer
-    yield from _in_nodes(chain(proto.graph.node, *(function.node for function in proto.functions)))
+    yield from _in_graph(proto.graph)
+    for function in proto.functions:
+        yield from _in_attributes(function.attribute_proto)
+        yield from _in_attributes(x for node in function.node for x in node.attribute)
 
 
-def _in_nodes(nodes: Any) -> Iterator[Any]:
-    for node in nodes:
-        yield from (attribute.t for attribute in node.attribute if attribute.HasField("t"))
-        for attribute in graph_attributes(node):
-            yield from attribute.g.initializer
-            yield from _in_nodes(attribute.g.node)
+def _in_graph(graph: Any) -> Iterator[Any]:
+    yield from graph.initializer
+    yield from (x for each in graph.sparse_initializer for x in (each.values, each.indices))
+    yield from _in_attributes(x for node in graph.node for x in node.attribute)
+
+
+def _in_attributes(attributes: Iterable[Any]) -> Iterator[Any]:
+    for attribute in attributes:
+        if attribute.HasField("t"):
+            yield attribute.t
+        elif attribute.HasField("g"):
+            yield from _in_graph(attribute.g)
+        elif attribute.HasField("sparse_tensor"):
+            yield from (attribute.sparse_tensor.values, attribute.sparse_tensor.indices)

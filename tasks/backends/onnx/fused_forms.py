@@ -36,7 +36,7 @@ def as_gemm(nodes: Nodes, node: ir.Node, rows: ir.Value, outputs: int) -> ir.Nod
         shape = nodes.add(
             "Concat", [shape, numbers(outputs)], f"{name}/shape", place.before, axis=0
         )
-        place.result = nodes.add("Reshape", [product, shape], f"{name}/shaped", place.before)
+        place.result = nodes.shaped(product, shape, data, f"{name}/shaped", place.before)
     gemm = product.producer()
     assert gemm
     return gemm

@@ -13,6 +13,8 @@ from numpy.typing import NDArray
 from calispan.tasks.backends.onnx.graph import subgraphs_of
 from calispan.tasks.core.grid import Grid
 
+_ALLOWZERO_OPSET = 14
+
 
 @dataclass
 class Place:
@@ -51,6 +53,20 @@ class Nodes:
         )
         self._graph.register_initializer(value)
         return value
+
+    def shaped(
+        self, rows: ir.Value, shape: ir.Value, like: ir.Value, name: str, before: ir.Node
+    ) -> ir.Value:
+        """A Reshape to a shape that was read from `like`, whose axes may be empty.
+
+        Reshape takes 0 for "as before" unless it is told not to, which operator set 13 cannot say.
+        Set 14 only adds to set 13, so the other operators mean the same in it.
+        """
+        if like.shape is not None and all(isinstance(x, int) and x for x in like.shape):
+            return self.add("Reshape", [rows, shape], name, before)
+        sets = self._graph.opset_imports
+        sets[""] = max(sets.get("", 0), _ALLOWZERO_OPSET)
+        return self.add("Reshape", [rows, shape], name, before, allowzero=1)
 
     def ahead_of(self, nodes: Sequence[ir.Node]) -> ir.Node:
         """The last place from which a result reaches all these nodes, in whichever subgraphs."""

@@ -49,6 +49,8 @@ QUANTIZED = _SAME_GRID | {
 """The operators that ONNX Runtime's quantizers take by default."""
 _TYPES = ("float32", "float16")
 _BIAS = 2
+_TYPED_QUANTIZE_OPSET = 21
+_PROPAGATED_OVER = {"MaxPool", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Slice"}
 
 
 def quantize(prepared: Loaded, edits: Edits, recipe: Recipe) -> Built:
@@ -96,6 +98,8 @@ class _Writer:
                 self._quantize(node, operator, data, dtype)
             elif self._graph.layer(operator):
                 self._keep_in_float(node, operator)
+        if self.model.opset_imports.get("", 0) >= _TYPED_QUANTIZE_OPSET:
+            self._stop_propagation()
 
     def _lstm(self, node: ir.Node, operator: Operator, dtype: str) -> None:
         """Other recurrent operators have no integer kernel, and a call's own ends stay floats."""
@@ -302,6 +306,33 @@ class _Writer:
             node.replace_input_with(
                 0, self._nodes.add("Sum", [value], f"{operator.name}_input", node)
             )
+
+    def _stop_propagation(self) -> None:
+        """ONNX Runtime copies a Q and DQ pair across a float operator that only moves values.
+
+        From operator set 21 on, it marks the copy as int8, turns its zero point into uint8, and
+        then rejects the model. It does not look past a Sum.
+        """
+        for node in list(self.model.graph.all_nodes()):
+            if node.op_type not in _PROPAGATED_OVER or not (given := node.inputs[0]):
+                continue
+            result = node.outputs[0]
+            after_pair = _is_signed(given.producer(), "DequantizeLinear")
+            before_pair = [_is_signed(x, "QuantizeLinear") for x in result.consumers()]
+            if after_pair and not (before_pair and all(before_pair)):
+                barrier = self._nodes.add("Sum", [given], f"{result.name}_input", node)
+                node.replace_input_with(0, barrier)
+            elif not after_pair and any(before_pair):
+                with self._nodes.replacing(result) as place:
+                    place.result = self._nodes.add(
+                        "Sum", [result], f"{result.name}_output", place.before
+                    )
+
+
+def _is_signed(node: ir.Node | None, op_type: str) -> bool:
+    """Whether it is such a node, with an int8 zero point."""
+    zero = node.inputs[2] if node and node.op_type == op_type and len(node.inputs) > 2 else None
+    return zero is not None and zero.dtype == ir.DataType.INT8
 
 
 def _overshoots(node: ir.Node) -> bool:

@@ -5,13 +5,15 @@ large initializer is external data that points into the file itself.
 """
 
 import threading
+import uuid
 from typing import Any
 
 from onnx import external_data_helper
 
 from calispan.tasks.backends.onnx.protos import parse
 
-OWN_FILE = "calispan-own-file"
+OWN_FILE = f"calispan-{uuid.uuid4().hex}"
+"""A name that no model can have chosen for a file of its own."""
 _LARGE_BYTES, _MOST_KEPT, _PROBE_BYTES = 2**16, 8, 64
 _kept: dict[str, bytes] = {}
 _lock = threading.Lock()

@@ -25,7 +25,7 @@ def test_it_gives_the_flags_and_the_command_line_wins(saved, cnn, calib, cli):
     Path("job.toml").write_bytes(saved.encode())
     cli("record", "--config", "job.toml")
     assert calispan.read_runs("a.zarr").samples.tolist() == [0, 2, 5, 6, 7, 8, 9]
-    done = cli("record", "--limit", 6, "--config", "job.toml", "--append", "--json")
+    done = cli("record", "--limit", 6, "--config", "job.toml", "--append", "--force", "--json")
     assert json.loads(done.out)["runs"] == 3 and len(calispan.read_runs("a.bin")) == 10
 
 

@@ -45,13 +45,13 @@ def recorded(monkeypatch, cnn, calib):
     return sizes
 
 
-@pytest.mark.parametrize("first_flags", [[], ["--append"]])
+@pytest.mark.parametrize("first_flags", [[], ["--append", "--force"]])
 @pytest.mark.parametrize(
     ("where", "count", "chunks_left"),
     [
         (RECORD, 1, 10),
         (RECORD, 7, 4),
-        (f"{PUBLISH}.stage", 2, 0),
+        (f"{PUBLISH}.seal", 2, 0),
         (f"{PUBLISH}._rename", 2, 0),
         (f"{CHECKPOINT}:Checkpoint.finish", 1, 0),
     ],
@@ -76,7 +76,7 @@ def test_a_killed_job_resumes_to_the_same_bytes(
 @pytest.mark.parametrize("flags", [[], ["--append"], ["--overwrite"]])
 def test_any_flag_resumes_and_earlier_runs_stay(flags, recorded, cli):
     cli(*command("out", "--limit", "3"))
-    die(RECORD, 9, command("out", "--append"))
+    die(RECORD, 9, command("out", "--append", "--force"))
     recorded.clear()
     said = cli(*command("out", *flags, "--chunk-size", "3")).err
     assert sum(recorded) <= 13 and f"Resuming: {38 - sum(recorded)} of 37" in said
@@ -106,7 +106,7 @@ def test_an_unfinished_store_is_never_taken_for_a_result(recorded, cli, tmp_path
 
 def test_a_damaged_chunk_is_redone(recorded, cli):
     cli(*command("whole"))
-    die(f"{PUBLISH}.stage", 1, command("killed"))
+    die(f"{PUBLISH}.seal", 1, command("killed"))
     next(Path("killed").rglob("4-8.npz")).write_bytes(b"PK\x03\x04")
     recorded.clear()
     cli(*command("killed"))

@@ -18,7 +18,7 @@ def test_later_tries_record_nothing_and_give_the_same_models(build, monkeypatch)
         {"method": "minmax"},
         {"method": "auto"},
         {"method": "moving-average", "moving_avg_batch": 3},
-        {"method": "mse", "corrections": {"op_0": (-1, 1)}},
+        {"method": "mse", "corrections": {"op_0": (-4, 4)}},
         {"method": "minmax", "dtype": "int16"},
     ]
 
@@ -35,6 +35,7 @@ def test_later_tries_record_nothing_and_give_the_same_models(build, monkeypatch)
 
 
 def test_it_is_a_run_store_of_the_users_model(cnn, calib):
+    calib = calib.name
     calispan.quantize(calib, cnn, "q.tflite", method="minmax", runs="kept.zarr")
     kept, plain = calispan.read_runs("kept.zarr", cnn), calispan.record(calib, cnn, histograms=True)
     assert entries(kept) == entries(plain)

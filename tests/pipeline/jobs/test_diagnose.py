@@ -49,13 +49,13 @@ def test_the_advice_can_be_pasted_and_gains_what_it_promises(cnn, cli):
     samples = random_samples(200, (1, 8, 8, 3))
     samples[[20, 150]] *= 50
     calispan.record(calispan.open_dataset(samples, exclude="0-9"), cnn, "runs.zarr")
-    assert "--exclude 20,150 " in cli("diagnose", "runs.zarr").out
+    assert "--exclude 20,150 " in cli("diagnose", "runs.zarr", status=1).out
     cli("ranges", "runs.zarr", "--exclude", "20,150", "-o", "clean.json")
     clean, whole = calispan.read_ranges("clean.json"), calispan.estimate_ranges("runs.zarr")
     kept = calispan.record(np.delete(samples, [*range(10), 20, 150], axis=0), cnn)
     np.testing.assert_array_equal(clean.maxima, kept.maxima.max(axis=0))
     before, after = (r.maxima.clip(0) - r.minima.clip(None, 0) for r in (whole, clean))
-    outliers = json.loads(cli("diagnose", "runs.zarr", "--json").out)["outliers"]
+    outliers = json.loads(cli("diagnose", "runs.zarr", "--json", status=1).out)["outliers"]
     assert outliers[-1]["bits_gained"] == pytest.approx(np.log2(before / after).mean(), abs=1e-5)
 
 
@@ -63,7 +63,8 @@ def test_an_outlier_is_traced_to_its_file(cnn):
     Path("photos").mkdir()
     for i, pixels in enumerate(np.random.default_rng(0).integers(0, 20, (30, 8, 8, 3), np.uint8)):
         Image.fromarray(pixels * (12 if i == 11 else 1)).save(f"photos/{i}.png")
-    calispan.record("photos", cnn, "runs.zarr")
+    photos = calispan.open_dataset("photos", preprocessing=calispan.Preprocessing(std=1))
+    calispan.record(photos, cnn, "runs.zarr")
     (outlier,) = calispan.diagnose("runs.zarr").outliers
     assert (outlier["sample"], Path(outlier["file"]).name) == (11, "11.png")
 

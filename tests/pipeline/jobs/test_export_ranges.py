@@ -153,7 +153,9 @@ def test_record_minmax_as_one_quantize_calls_it(scales, cli, calib, tmp_path):
 
 def test_record_minmax_on_random_data_lists_and_folders(cli, tmp_path):
     flags = ["--input_model", models.chain(tmp_path / "m.circle"), "--output_model", "o.circle"]
-    assert "3 records" in cli(*flags, "--num_threads", 2, program=record_minmax_main).out
+    assert "--random_data" in cli(*flags, program=record_minmax_main, status=1).err
+    said = cli(*flags, "--random_data", "--num_threads", 2, program=record_minmax_main).out
+    assert "3 records" in said
     assert -5 <= embedded("o.circle")["t0"][0] < embedded("o.circle")["t0"][1] < 5
     Path("d").mkdir()
     np.arange(4, dtype="f4").tofile("d/0")

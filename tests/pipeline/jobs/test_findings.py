@@ -102,7 +102,7 @@ def test_folders_tell_the_groups_apart_and_the_command_keeps_the_preprocessing(i
         folder.mkdir(parents=True, exist_ok=True)
         pixels = image * (40 if number % 3 == 0 else 255)
         Image.fromarray(pixels.astype(np.uint8)).save(folder / f"{number}.png")
-    flags = ["--mean", "-0.5", "--std", 255, "--resize", "crop", "--limit", 58, "--exclude", 3]
+    flags = ["--mean", "-2", "--std", 255, "--resize", "crop", "--limit", 58, "--exclude", 3]
     cli("record", "it's $HOME", "--model", MODEL, *flags, "--histograms", "-o", "my runs.zarr")
     first = calispan.diagnose("my runs.zarr").findings[0]
     assert "two groups" in first.headline and "night)" in first.detail
@@ -162,7 +162,7 @@ def test_drift_names_both_recordings_the_direction_and_the_factor(cli, change, w
     assert len(calispan.read_runs(run_command(cli, drift))) == 200
     assert (
         "and 20 more"
-        in cli("diagnose", "lab.zarr", "--against", "field.zarr").out.split("Drift:")[1]
+        in cli("diagnose", "lab.zarr", "--against", "field.zarr", status=1).out.split("Drift:")[1]
     )
 
 

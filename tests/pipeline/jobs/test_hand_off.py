@@ -10,7 +10,7 @@ import pytest
 import calispan
 from tests import models
 from tests.deployed import infer, sqnr
-from tests.helpers import FLT_MAX, ROOT, random_samples, warned
+from tests.helpers import FLT_MAX, ROOT, random_samples, refused
 from tests.model_builder import ModelBuilder
 
 PAGE = (ROOT / "docs/ranges.md").read_text()
@@ -52,7 +52,7 @@ def test_float16_weights(bias_too, ready, cli):
 def test_a_float16_bias_points_to_the_prepared_model():
     model = float16_convolution(bias_too=True)
     ranges = calispan.estimate_ranges(calispan.record(random_samples(3, (1, 2, 2, 4)), model))
-    with warned("--float-model"):
+    with refused("--float-model"):
         calispan.export_ranges(ranges, "ranges.json", model, to="ai-edge-quantizer")
 
 

@@ -11,7 +11,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 import xarray
-from PIL import Image
 
 import calispan
 from calispan.pipeline.publishing import publication
@@ -70,10 +69,10 @@ def test_an_append_is_stopped_at_every_step(names, options, stride, monkeypatch)
     monkeypatch.setattr(os, "fsync", lambda _: None)
     outputs, runs = [f"out/{name}" for name in names], calispan.record(SECOND)
 
-    def job():
+    def job(**more):
         if options is None:
-            return calispan.merge(runs, outputs, append=True)
-        return calispan.record(SECOND, None, outputs, append=True, workers=1, **options)
+            return calispan.merge(runs, outputs, append=True, **more)
+        return calispan.record(SECOND, None, outputs, append=True, workers=1, **options, **more)
 
     Path("out").mkdir()
     calispan.record(FIRST, None, outputs, **options or {})
@@ -95,7 +94,7 @@ def test_an_append_is_stopped_at_every_step(names, options, stride, monkeypatch)
                 not found.histograms or found.histograms.distribution(0, -9, 9).counts.sum() == 12
             )
         assert sorted(os.listdir("out")) == sorted(names)  # noqa: PTH208
-    job()
+    job(force=True)
     assert len(calispan.read_runs(outputs[0]).minima) in (9, 12)
 
 
@@ -134,15 +133,6 @@ def test_an_append_touches_only_the_last_chunks(monkeypatch):
     store = xarray.open_zarr("r.zarr", consolidated=False)
     np.testing.assert_array_equal(store["min"][:, 0], samples.min(axis=1))
     assert [each["samples"] for each in store.attrs["recordings"]] == [10, 13]
-
-
-def test_unlike_runs_are_appended_with_a_warning(cli):
-    Image.new("L", (4, 4), 9).save("a.png")
-    cli("record", "a.png", "-o", "r.zarr")
-    assert "the same samples of a.png" in cli("record", "a.png", "-o", "r.zarr", "--append").err
-    said = cli("record", "a.png", "--std", "255", "-o", "r.zarr", "--append").err
-    assert "the preprocessing differs" in said and "same samples" not in said
-    assert len(calispan.read_runs("r.zarr")) == 3
 
 
 def test_a_file_system_that_can_neither_lock_nor_flush_a_folder(monkeypatch):

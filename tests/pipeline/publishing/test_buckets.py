@@ -40,8 +40,12 @@ def test_every_source_gives_the_runs_that_it_does_on_a_disk(bucket, cnn, calib):
     names = ["calib.h5", "x.npy", "x.npz", "small.npz", "x.zarr", "photos", "list.txt"]
     upload(bucket, cnn, *names)
     for name in names:
-        found = calispan.record(str(bucket / name), str(bucket / cnn.name), chunk_size=19)
-        assert entries(found) == entries(calispan.record(name, cnn)), name
+        scaling = calispan.Preprocessing(std=60) if name in names[-2:] else None
+        there, here = (
+            calispan.open_dataset(x, preprocessing=scaling) for x in (str(bucket / name), name)
+        )
+        found = calispan.record(there, str(bucket / cnn.name), chunk_size=19)
+        assert entries(found) == entries(calispan.record(here, cnn)), name
 
 
 def test_every_command_writes_to_a_bucket(bucket, calib, cli):
@@ -52,11 +56,11 @@ def test_every_command_writes_to_a_bucket(bucket, calib, cli):
     said = ""
     for line in [
         "record {0}calib.h5 --model {0}m.onnx -o {0}r.zarr --histograms",
-        "record {0}calib.h5 --model {0}m.onnx -o {0}r.zarr --histograms --append --limit 5",
+        "record {0}calib.h5 --model {0}m.onnx -o {0}r.zarr --histograms --append --force --limit 5",
         "merge {0}r.zarr -o {0}r.bin -o {0}r.h5",
-        "merge {0}r.h5 -o {0}r.bin --append",
+        "merge {0}r.h5 -o {0}r.bin --append --force",
         "ranges {0}r.zarr --method mse -o {0}r.json",
-        "dataset {0}calib.h5 --limit 3 -o {0}few.h5",
+        "dataset {0}calib.h5 --limit 12 -o {0}few.h5",
         "pack {0}few.h5 -o {0}few.zarr",
         "quantize {0}few.zarr --model {0}m.onnx --method minmax --runs {0}k.zarr -o {0}q.onnx",
         "merge {0}k.zarr -o {0}r.zarr --overwrite",

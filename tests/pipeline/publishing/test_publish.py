@@ -73,7 +73,15 @@ def test_a_failure_while_writing_changes_no_output(failure, calib, tmp_path, mon
     monkeypatch.setattr(minmax_hdf5, "_write_runs", fail)
     full = isinstance(failure, OSError)
     outcome = cli(
-        "record", calib, "-o", "a.bin", "-o", "b.h5", "--append", status=1 if full else 130
+        "record",
+        calib,
+        "-o",
+        "a.bin",
+        "-o",
+        "b.h5",
+        "--append",
+        "--force",
+        status=1 if full else 130,
     )
     assert ("b.h5: cannot write it: No space left" if full else "Interrupted") in outcome.err
     assert snapshot(tmp_path) == before
@@ -82,7 +90,8 @@ def test_a_failure_while_writing_changes_no_output(failure, calib, tmp_path, mon
 def test_jobs_that_append_at_once_lose_no_run():
     script = (
         "import calispan, sys\n"
-        "for _ in range(3): calispan.record(sys.argv[1], None, sys.argv[2:], append=True)"
+        "for _ in range(3):\n"
+        "    calispan.record(sys.argv[1], None, sys.argv[2:], append=True, force=True)"
     )
     outputs = ["runs.bin", "runs.h5", "runs.zarr"]
     jobs = []
@@ -99,7 +108,7 @@ def test_links_and_permissions_survive(calib):
     calispan.record(calib, None, "real.bin")
     Path("real.bin").chmod(0o640)
     Path("LINK.BIN").symlink_to("real.bin")
-    calispan.record(calib, None, "LINK.BIN", append=True)
+    calispan.record(calib, None, "LINK.BIN", append=True, force=True)
     assert len(calispan.read_runs("real.bin")) == 74
     assert Path("real.bin").stat().st_mode & 0o777 == 0o640
 

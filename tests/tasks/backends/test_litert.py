@@ -83,7 +83,7 @@ def test_a_variable_tensor_forgets_the_last_sample():
     model.graph.tensors[state].isVariable = True
     weights = [model.constant(np.eye(2)), model.constant(np.eye(2)), model.constant([0, 0])]
     y = model.op("RNN", [x, *weights, state], options=schema.RNNOptionsT())
-    runs = record(model, [y], f32([[1, 2]], [[1, 2]]), chunk_size=2)
+    runs = record(model, [y], f32([[1, 2]], [[1, 2]]), chunk_size=2, state="reset")
     assert [run["op_0"] for run in entries(runs)] == [(1, 2), (1, 2)]
 
 
@@ -100,7 +100,7 @@ def test_a_resource_variable_forgets_the_last_sample():
     model.node("ASSIGN_VARIABLE", [variable, total], [])
     model.subgraph()
     model.node("ASSIGN_VARIABLE", [handle(), model.constant([0, 0])], [])
-    runs = record(model, [total], f32([1, 2], [1, 2]), chunk_size=2)
+    runs = record(model, [total], f32([1, 2], [1, 2]), chunk_size=2, state="reset")
     assert [run["op_3"] for run in entries(runs)] == [(1, 2), (1, 2)]
 
 

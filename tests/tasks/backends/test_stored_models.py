@@ -142,7 +142,7 @@ def test_a_tflite_rnn_gets_int8_weights():
     options = schema.SequenceRNNOptionsT(False, schema.ActivationFunctionType.TANH)
     y = model.op("UNIDIRECTIONAL_SEQUENCE_RNN", inputs, options=options)
     path, samples = model.save(Path("m.tflite"), [y]), random_samples(8, (1, 5, 8))
-    calispan.quantize(samples, path, "q.tflite", method="minmax")
+    calispan.quantize(samples, path, "q.tflite", method="minmax", state="reset")
     assert weight_types("q.tflite") == ["int8", "int8"]
     assert sqnr(infer(path, samples[:1]), infer("q.tflite", samples[:1])) > 25
 

@@ -57,10 +57,11 @@ def test_a_branch_that_no_sample_took_is_named_and_gets_no_ranges(name):
     model, _ = CASES[name](name)
     with warned("no sample entered subgraph 2 .the else branch of op_2"):
         ranges = calispan.estimate_ranges(calispan.record(abs(SAMPLES), model))
-    with warned("No sample entered subgraph 2"):
+    assert np.isfinite(ranges["product"]).all() and np.isnan(ranges["other"]).all()
+    with refused("no sample entered subgraph 2"):
         to = "onnxruntime" if name.endswith("onnx") else "ai-edge-quantizer"
         calispan.export_ranges(ranges, "r.json", to=to, model=model)
-    assert '"product"' in Path("r.json").read_text() and '"other"' not in Path("r.json").read_text()
+    assert not Path("r.json").exists()
 
 
 def test_ranges_are_embedded_in_the_subgraphs():
@@ -78,10 +79,10 @@ def test_runs_without_the_inner_columns_take_more_runs_and_give_ranges(output):
     runs = calispan.record(SAMPLES, model)
     outer = [i for i, tensor in enumerate(runs.tensors) if not tensor.key.subgraph]
     calispan.merge(take_columns(runs, outer, [runs.tensors[i] for i in outer]), output)
-    with warned("No sample entered"):
+    with refused("no sample entered"):
         ranges = calispan.estimate_ranges(calispan.read_runs(output, model))
         calispan.export_ranges(ranges, "e.tflite", to="model", model=model)
-    calispan.record(SAMPLES, model, output, append=True)
+    calispan.record(SAMPLES, model, output, append=True, force=True)
     both = entries(calispan.read_runs(output))
     assert both[12:] == entries(runs)
     assert both[:12] == [{x: run[x] for x in run if "subg" not in x} for run in entries(runs)]

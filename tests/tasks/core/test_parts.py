@@ -9,6 +9,8 @@ import calispan
 from tests import models
 from tests.helpers import random_samples, write_dataset
 
+SIGNS = np.float32([[[1, -1]], [[-1, 1]]] * 2)
+
 
 def parts(nodes, data, shape, exact, damaged):
     """The constant `knob` has one value in the float model, and another in its twin."""
@@ -57,13 +59,13 @@ def test_probabilities_are_one_part_also_beside_others():
 
 
 def test_a_zero_part_is_judged_on_the_whole_outputs_scale():
-    data = np.ones((4, 1, 2), "f4")
+    data = SIGNS
     found = parts([("Mul", ["x", "knob"], "y")], data, (1, 2), [2**0.5, 0], [2**0.5, 0.1])
     assert found["channel 1"].sqnr_db == pytest.approx(20, abs=0.01)
 
 
 def test_a_non_finite_part_and_another_shape_are_ruined():
-    data = np.ones((4, 1, 2), "f4")
+    data = SIGNS
     found = parts([("Mul", ["x", "knob"], "y")], data, (1, 2), [1, 1], [1, np.nan])
     assert [(part.ruined, part.fault) for part in found.values()] == [
         (True, "is not finite"),

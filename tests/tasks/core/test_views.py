@@ -8,7 +8,7 @@ from tests.helpers import refused
 
 @pytest.fixture
 def runs(cnn, calib):
-    dataset = calispan.open_dataset(calib, exclude="0-4")
+    dataset = calispan.open_dataset(calib.name, exclude="0-4")
     return calispan.record(dataset, cnn, ["runs.zarr", "minmax.bin"], histograms=True)
 
 

@@ -91,7 +91,8 @@ def make(request):
 
 @pytest.fixture
 def model(tmp_path):
-    return models.chain(tmp_path / "m.tflite", shape=(1, 5, 4, 3))
+    """It takes raw pixels, and says so."""
+    return models.chain(tmp_path / "m.onnx", shape=(1, 5, 4, 3), pixels="NominalRange_0_255")
 
 
 def expected(samples):

@@ -63,7 +63,8 @@ def test_without_a_model_raw_files_stay_raw(model, cli):
     Path("list.txt").write_text("d/a0 d/b0")
     cli("dataset", "list.txt", "-o", "raw.h5")
     with h5py.File("raw.h5") as file:
-        assert (file["value"].attrs["rawData"], file["value/0"].attrs["desc"]) == ("1", "d/a0,d/b0")
+        assert file["value"].attrs["rawData"] == b"1"
+        assert file["value/0"].attrs["desc"] == b"d/a0,d/b0"
         assert file["value/0/1"][()].tobytes() == Path("d/b0").read_bytes()
     assert calispan.record("raw.h5", model).arrays["file"].tolist() == ["d/a0,d/b0"]
 

@@ -6,7 +6,7 @@ from PIL import Image
 
 import calispan
 from tests import models
-from tests.helpers import refused, warned
+from tests.helpers import refused
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (4, 6, 3), np.uint8)
 
@@ -20,7 +20,7 @@ def photos(in_scratch_folder):
 def load(shape, **options):
     model = models.chain(Path("m.tflite"), shape=shape)
     dataset = calispan.open_dataset(
-        "photos", model, preprocessing=calispan.Preprocessing(**options)
+        "photos", model, preprocessing=calispan.Preprocessing(**{"std": 1, **options})
     )
     return calispan.lazy_array(dataset).compute()
 
@@ -70,11 +70,8 @@ def test_the_command_prints_its_preprocessing(cli, cnn, calib):
 
 def test_a_broken_image_is_named_and_can_be_excluded(cnn):
     Path("photos/0.png").write_bytes(Path("photos/1.png").read_bytes()[:60])
+    raw = calispan.Preprocessing(std=1)
     with refused(r"0\.png\): cannot decode .* --exclude 0"):
-        calispan.record("photos", cnn)
-    assert len(calispan.record(calispan.open_dataset("photos", exclude=[0]), cnn)) == 1
-
-
-def test_constants_for_pixels_up_to_one_are_doubted():
-    with warned("multiply both by 255"):
-        calispan.Preprocessing(mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225))
+        calispan.record(calispan.open_dataset("photos", preprocessing=raw), cnn)
+    rest = calispan.open_dataset("photos", exclude=[0], preprocessing=raw)
+    assert len(calispan.record(rest, cnn)) == 1

@@ -13,7 +13,7 @@ from PIL import Image
 
 import calispan
 from calispan.pipeline.jobs import plan as planning
-from tests.helpers import random_samples, refused, warned, write_dataset
+from tests.helpers import random_samples, refused, write_dataset
 
 SAMPLES = random_samples(4, (600,))
 
@@ -34,17 +34,19 @@ def test_a_packed_array_is_whole_or_refused(damage):
 
 
 @pytest.mark.parametrize("layout", [{"chunks": (2, 600)}, {"chunks": (1, 600), "shards": (2, 600)}])
-def test_absent_chunks_of_another_writer_are_counted(layout):
+def test_absent_chunks_of_another_writer_are_refused(layout):
     zarr.create_array("x.zarr", data=abs(SAMPLES) * [[0], [0], [1], [1]], **layout)
-    with warned("1 of 2 chunks are absent"):
-        calispan.open_dataset("x.zarr")
+    with refused("2 samples were never written, or are lost: 0-1.*--sparse"):
+        calispan.record("x.zarr")
+    runs = calispan.record(calispan.open_dataset("x.zarr", sparse=True))
+    assert runs.maxima[:, 0].tolist() == [0, 0, *abs(SAMPLES[2:]).max(axis=1)]
 
 
 @pytest.mark.parametrize("name", ["x", "value/0/0"])
 def test_hdf5_that_was_never_written_or_lost_its_source(name):
     with h5py.File("x.h5", "w") as file:
         file.create_dataset(name, (4, 2), "f4")
-    with refused(f"{name} was created, but never written"):
+    with refused("never written"):
         calispan.record("x.h5")
     layout = h5py.VirtualLayout((4, 2), "f4")
     layout[:] = h5py.VirtualSource("gone.h5", "x", (4, 2))

@@ -15,7 +15,7 @@ def read(tmp_path, size, **options):
     Image.fromarray(PIXELS).save("a.png")
     model = models.chain(tmp_path / "m.tflite", shape=(1, *size, 3))
     return calispan.open_dataset(
-        "a.png", model, preprocessing=calispan.Preprocessing(**options)
+        "a.png", model, preprocessing=calispan.Preprocessing(std=1, **options)
     ).read(0)[0]
 
 

@@ -78,7 +78,7 @@ def test_counts_do_not_saturate(count):
     counts = Histograms(one.histograms.cells, np.array([count]))
     many = replace(one, statistics={**one.statistics, "histograms": counts})
     calispan.merge(many, "many.zarr")
-    calispan.merge(one, "many.zarr", append=True)
+    calispan.merge(one, "many.zarr", append=True, force=True)
     assert calispan.read_runs("many.zarr").histograms.counts.tolist() == [count + 1]
 
 

@@ -13,7 +13,7 @@ class Steps:
     """Applies chosen steps to a model, with no search."""
 
     def __init__(self, model, samples, **options):
-        def stop(tuning, mender, plain, tunes):
+        def stop(tuning, mender, check, plain, tunes):
             self._trials = trials = tuning.trials
             draft = selective(plain, trials.tuner.selected)
             self.recipe = with_ranges(draft, tuning.candidates[0], trials.graph, ())

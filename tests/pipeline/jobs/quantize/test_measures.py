@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 
 import calispan
@@ -65,11 +66,20 @@ def test_a_metric_gets_each_samples_index_and_outputs(scheduler, uneven, samples
     assert result.scores.metric.drop <= bar
 
 
+def twin(model):
+    """Another file with the same function."""
+    proto = onnx.load(model)
+    proto.doc_string = "twin"
+    onnx.save(proto, "twin.onnx")
+    return "twin.onnx"
+
+
 @pytest.mark.parametrize("form", ["{}\n", "{}\r\n", " {}.0 \r\n\r\n", '"{}",\r'])
 @pytest.mark.parametrize("net", [".onnx"], indirect=True)
 def test_a_label_file_however_it_was_saved(form, uneven, samples, labels):
     Path("l.txt").write_bytes("".join(map(form.format, labels)).encode("utf-8-sig"))
-    assert calispan.compare(samples, uneven, uneven, labels="l.txt").scores.metric.quantized == 0.9
+    found = calispan.compare(samples, uneven, twin(uneven), labels="l.txt")
+    assert found.scores.metric.quantized == 0.9
 
 
 @pytest.mark.parametrize(
@@ -86,4 +96,4 @@ def test_a_label_file_however_it_was_saved(form, uneven, samples, labels):
 def test_bad_labels(text, message, uneven, samples):
     Path("l.txt").write_text(text)
     with refused(f"l.txt: .*{message}"):
-        calispan.compare(samples[:3], uneven, uneven, labels="l.txt")
+        calispan.compare(samples[:3], uneven, twin(uneven), labels="l.txt")

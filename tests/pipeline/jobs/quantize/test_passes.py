@@ -169,7 +169,7 @@ def test_rounding_gains_where_inputs_are_correlated(net):
 
 
 def test_rounding_a_convolution_gains_on_smooth_images(convnet):
-    images = random_samples(64, (1, 1, 1, 4)) + np.zeros((64, 1, 6, 6, 4), "f4")
+    images = random_samples(64, (1, 1, 1, 4)) + random_samples(64, (1, 6, 6, 4), 1) / 1000
     steps = Steps(
         convnet.save(convnet.conv(convnet.conv("x", "a"), "y", depthwise=True)),
         convnet.laid_out(images),

@@ -42,14 +42,15 @@ def test_auto_publishes_the_best_candidate_on_held_out_samples(job):
     assert result.scores.cosine == pytest.approx(cosines.mean(), abs=1e-4)
 
 
-@pytest.mark.filterwarnings("ignore:The model is poor")
+@pytest.mark.filterwarnings("ignore:The model is written as it is")
 def test_auto_clips_a_stray_sample_and_int16_is_finer(job):
     samples, model, output = job
     clean = samples.copy()
     samples[0] *= 60
 
     def quality(**options):
-        calispan.quantize(samples, model, output, overwrite=True, **options)
+        options |= {"keep_outliers": True, "repair": False, "overwrite": True}
+        calispan.quantize(samples, model, output, **options)
         return sqnr(infer(model, clean[1:]), infer(output, clean[1:]))
 
     whole = quality(method="minmax")
@@ -59,7 +60,7 @@ def test_auto_clips_a_stray_sample_and_int16_is_finer(job):
 
 def test_too_few_samples_use_minmax_and_say_so(job):
     samples, model, output = job
-    with warned("With 5 samples, none can be held out.*minmax"):
+    with warned("With 5 distinct samples, none can be held out.*minmax"):
         result = calispan.quantize(samples[:5], model, output)
     assert (result.method, result.held_out, result.ranges.runs) == ("minmax", False, 5)
     assert result.ranges.maxima[0] == samples[:5].max()
@@ -133,11 +134,11 @@ def test_compare_ranks_the_damaged_tensor_first(job, cli):
         calispan.quantize(samples, model, output, **options)
     np.save("data.npy", samples)
     command = ["compare", "data.npy", "--model", model, "--quantized", output]
-    found = json.loads(cli(*command, "--json").out)
+    found = json.loads(cli(*command, "--json", status=1).out)
     assert found["tensors"][0]["name"] == name
     wanted = sqnr(infer(model, samples), infer(output, samples))
     assert found["sqnr_db"] == pytest.approx(wanted, abs=0.1)
-    assert f"On 64 samples: SQNR {found['sqnr_db']:.1f} dB" in cli(*command).out
+    assert f"On 64 samples: SQNR {found['sqnr_db']:.1f} dB" in cli(*command, status=1).out
 
 
 def test_compare_refuses_an_unrelated_model(cnn, calib, tmp_path):
@@ -217,10 +218,3 @@ def test_no_pair_of_products_overflows_16_bits_unless_8_bits_are_asked_for(tmp_p
 def test_a_tflite_has_8_bit_weights(cnn, calib):
     with refused("weights have 8 bits, not 7"):
         calispan.quantize(calib, cnn, "q.tflite", weight_bits=7)
-
-
-@pytest.mark.parametrize(("scale", "words"), [(0, "only one value"), (1, "seem to be the same")])
-def test_blank_or_repeated_data_is_not_trusted_in_silence(cnn, cli, scale, words):
-    np.save("x.npy", np.repeat(random_samples(1, (1, 8, 8, 3)), 20, axis=0) * scale)
-    flags = ["--model", cnn, "--method", "minmax", "--no-repair", "-o", "q.tflite"]
-    assert words in cli("quantize", "x.npy", *flags).err

@@ -174,31 +174,24 @@ def test_one_operator_does_not_stop_the_model(kind, constant, net, run, samples)
     assert sqnr(infer(model, samples), infer(output, samples)) > 25
 
 
-def test_a_model_that_aborts_the_runtime_is_repaired(run, samples):
+def test_a_range_that_aborts_the_runtime_is_found(run):
     net = Net(".tflite")
     net.op("Add", [net.op("Mul", [net.dense("x", "h"), [-1]], "minus"), "h"], "zero")
     model = net.save(net.dense(net.op("Add", ["zero", "h"], "sum"), "y"))
-    output, outcome = run(model, "--set", "zero=0,1e-9")
-    assert "crashes the runtime" in outcome.err
-    assert sqnr(infer(model, samples), infer(output, samples)) > 25
+    said = run(model, "--set", "zero=0,1e-9", status=1)[1].err.splitlines()[-1]
+    assert "--set zero" in said and "crashes the runtime" in said
 
 
-def test_a_correction_is_applied_or_a_warning_says_why_not(net, run, samples):
+def test_a_correction_is_applied_or_refused_with_the_reason(net, run):
     model = net.save(net.op("Softmax", [net.dense("x", "logits", gain=0.3)], "y"))
-    output, outcome = run(model, "--set", "y=0,0.5", "--set", "logits=-2,2")
+    flags = ["--set", "y=0,0.5", "--set", "logits=-2,2"]
     if net.suffix == ".onnx":
-        assert "warning" not in outcome.err and np.float32(0.5 / 255) in [
-            x.item() for x in constants(output) if not x.ndim
-        ]
+        output, _ = run(model, *flags)
+        assert np.float32(0.5 / 255) in [x.item() for x in constants(output) if not x.ndim]
     else:
-        assert (
-            outcome.err.count("warning") == 1
-            and "for y has no effect, since SOFTMAX fixes" in outcome.err
-        )
-    assert (
-        "stays in float"
-        in run(model, "--set", "y=0,0.5", "--keep-float", "y", "--io", "float32")[1].err
-    )
+        assert "y would have no effect, since SOFTMAX fixes" in run(model, *flags, status=1)[1].err
+    flags += ["--keep-float", "y", "--io", "float32"]
+    assert "stays in float" in run(model, *flags, status=1)[1].err
 
 
 def test_one_bad_layer_is_found_and_the_preprocessing_is_not_blamed(net, run, samples):
@@ -209,10 +202,13 @@ def test_one_bad_layer_is_found_and_the_preprocessing_is_not_blamed(net, run, sa
     assert sqnr(infer(model, samples), infer(output, samples)) > 25
 
 
-def test_a_poor_model_gets_the_operator_and_the_flag(net, run):
+def test_a_poor_model_has_only_its_culprit_raised(net, run, samples):
     net.op("Add", [net.dense("x", "h"), np.full(16, 250)], "culprit")
-    said = run(net.save(net.op("Sub", ["culprit", np.full(16, 250)], "y")))[1].err
-    assert "The model is poor" in said and "added by culprit" in said and "--min-sqnr" in said
+    model = net.save(net.op("Sub", ["culprit", np.full(16, 250)], "y"))
+    assert "it is poor" in run(model, "--no-repair")[1].err
+    output, outcome = run(model)
+    assert "culprit" in outcome.out and weight_types(output) == ["int8"]
+    assert sqnr(infer(model, samples), infer(output, samples)) > 25
 
 
 def test_a_failed_repair_writes_nothing(run):

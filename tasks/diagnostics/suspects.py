@@ -1,0 +1,47 @@
+"""The samples that could cost the others their accuracy. Only quantizing can tell if they do."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from calispan.tasks.core.graph import Graph
+from calispan.tasks.core.runs import Runs
+from calispan.tasks.diagnostics.outliers import FAINT, find_outliers
+from calispan.tasks.diagnostics.signals import find_signals
+
+# No dark photograph is this faint. Such a group may be the right one, and all others wrong.
+_FAINT_FACTOR, _FAINT_SHARE = 1 / 64, 0.05
+
+
+class Suspects(NamedTuple):
+    """Samples, by their index in the dataset."""
+
+    runs: Runs
+    """Of all samples."""
+    wide: NDArray[np.int64]
+    """Those that stretch the ranges."""
+    input_bits: float
+    """The most that they cost an input."""
+    faint: NDArray[np.int64]
+    """A group that is far narrower than the rest."""
+    nonfinite: NDArray[np.int64]
+    """A minority that holds NaN or infinity."""
+
+
+def find_suspects(runs: Runs, graph: Graph) -> Suspects:
+    signals = find_signals(runs, graph)
+    outliers = find_outliers(runs, signals)
+    wide = [row["sample"] for row in outliers.rows if row["problem"] != FAINT]
+    inputs = np.array([tensor.key.kind == "input" for tensor in runs.tensors])
+    least = max(2, _FAINT_SHARE * len(runs))
+    groups = (x for x in outliers.groups if x.factor <= _FAINT_FACTOR and len(x.places) >= least)
+    # Inside a model, an infinity is often a mask or the logarithm of zero.
+    at_inputs = (runs.nonfinite[:, inputs] > 0).any(axis=1)
+    return Suspects(
+        runs,
+        np.sort(np.array([] if outliers.natural else wide, np.int64)),
+        float(outliers.gains[inputs].max(initial=0)),
+        np.sort(runs.samples[[place for group in groups for place in group.places]]),
+        runs.samples[at_inputs & (at_inputs.mean() < 0.5)],
+    )
