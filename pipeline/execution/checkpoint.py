@@ -34,6 +34,7 @@ class _State:
 
     fingerprint: dict[str, str]
     appending: list[str] = field(default_factory=list)
+    forcing: list[str] = field(default_factory=list)
     overwriting: list[str] = field(default_factory=list)
     renaming: dict[str, list[int]] = field(default_factory=dict)
     published: list[str] = field(default_factory=list)
@@ -88,12 +89,14 @@ class Checkpoint:
             # If any try asked to append, nothing that the output held is lost.
             append = output.append or not names.isdisjoint(state.appending)
             overwrite = not append and (output.overwrite or not names.isdisjoint(state.overwriting))
-            pending.append(replace(output, append=append, overwrite=overwrite))
+            force = output.force or not names.isdisjoint(state.forcing)
+            pending.append(replace(output, append=append, overwrite=overwrite, force=force))
         return pending
 
     def begin(self, outputs: Sequence[Output]) -> None:
         state, target = self._state, self.store.target
         state.appending = [self._name(output) for output in outputs if output.append]
+        state.forcing = [self._name(output) for output in outputs if output.force]
         state.overwriting = [self._name(output) for output in outputs if output.overwrite]
         state.renaming = {}
         with file_errors(self.store.path, "write"):

@@ -117,7 +117,7 @@ def record_to(
             pending = [] if checkpoint.complete else checkpoint.unpublished(pending)
             if not pending:
                 return _from_the_store(store, planned, keep)
-        _check_outputs(planned, pending, store)
+        _check_outputs(planned, pending, store, bool(checkpoint and checkpoint.resuming))
         runs = _recorded(stack, planned, where, progress, checkpoint, pending, keep)
         noted = {**planned.subject.recording, "telltales": telltales(runs)}
         runs = replace(runs, head=replace(runs.head, recordings=(noted,)))
@@ -169,7 +169,7 @@ def _drop_narrower_parts(saved: SavedParts, planned: Plan) -> None:
 
 
 def _check_outputs(
-    planned: Plan, outputs: Sequence[Output], own_store: Output | None = None
+    planned: Plan, outputs: Sequence[Output], own_store: Output | None, resuming: bool
 ) -> None:
     for output in outputs:
         if not own_store or output.target != own_store.target:
@@ -179,10 +179,12 @@ def _check_outputs(
     some_runs = cache(partial(_telltale_runs, planned))
     for output in outputs:
         if output.append and output.occupied:
-            check_appendable(output, some_runs())
+            # The first try has looked for repeats, and so one sample is enough to check the model.
+            force = output.force or resuming
+            check_appendable(replace(output, force=force), some_runs(1 if force else None))
 
 
-def _telltale_runs(planned: Plan) -> Stream:
+def _telltale_runs(planned: Plan, most: int | None) -> Stream:
     """A few runs that stand for all. Samples that fail are left for the job itself to name."""
     dataset = planned.dataset
     rows = telltale_rows(min(len(dataset), _FIRST_OF_A_STREAM) if dataset.stream else len(dataset))
@@ -192,7 +194,7 @@ def _telltale_runs(planned: Plan) -> Stream:
         return execute(replace(planned, dataset=few, chunk_size=len(rows)).job, Local("sync", 1))
 
     try:
-        runs = recorded(rows)
+        runs = recorded(rows[:most])
     except BadSampleError:
         runs = recorded(rows[:1])
     return stream_of(replace(runs, recordings=(planned.subject.recording,)))

@@ -22,7 +22,7 @@ from calispan.tasks.core.errors import ResourceError
 from calispan.tasks.storage.paths import delete_file, files_under, is_file, is_remote, make_folder
 
 LEASE_SECONDS = 20.0
-_RENEWALS, _LONGEST_PAUSE_SECONDS, _TRIES_TO_DELETE = 10, 0.4, 3
+_RENEWALS, _LONGEST_PAUSE_SECONDS, _TRIES_TO_DELETE, _TRIES_TO_LIST = 10, 0.4, 3, 10
 _DRAFT = ".draft"
 
 _held: dict[str, "Lease"] = {}
@@ -39,7 +39,7 @@ class Lease:
         self._target, self._folder, self._file = target, folder, folder / uuid.uuid4().hex
         self._released = threading.Event()
         self._renewer = threading.Thread(target=self._renew, daemon=True)
-        self._renewed = 0.0
+        self._renewed, self._unlisted = 0.0, 0
 
     @contextmanager
     def held(self, waiting: Callable[[], object]) -> Iterator[None]:
@@ -104,9 +104,15 @@ class Lease:
             make_folder(self._folder)  # Its last holder may be removing it just now.
             self._renewed = time.monotonic()
             self._file.write_text(uuid.uuid4().hex)
-            if self._holders() == [self._file.name]:
+            if (holders := self._holders()) == [self._file.name]:
                 return True
+            self._unlisted = 0 if holders else self._unlisted + 1
         self._remove(self._file)
+        if self._unlisted == _TRIES_TO_LIST:
+            raise ResourceError(
+                f"{self._target}: its server does not list what was just written, so jobs cannot "
+                "take turns there. Write to another place."
+            )
         return False
 
     def _remove(self, file: Path) -> None:

@@ -14,7 +14,7 @@ from calispan.tasks.core.errors import CheckFailedError, listing, plural
 from calispan.tasks.core.goal import Goal
 from calispan.tasks.core.recipe import Recipe
 from calispan.tasks.core.runs import Runs, concatenate, take_rows
-from calispan.tasks.core.scores import POOR_OUTPUT_DB, pooled
+from calispan.tasks.core.scores import POOR_OUTPUT_DB, Scores, pooled
 from calispan.tasks.diagnostics.commands import excluding
 from calispan.tasks.diagnostics.suspects import Suspects
 from calispan.tasks.diagnostics.whereabouts import origin, sample_name
@@ -87,9 +87,7 @@ class DataCheck:
         return trials, spoilt, clean
 
 
-def check_enough_samples(
-    trials: Trials, best: Trial, runs: Runs, draft: Drafter, goal: Goal
-) -> None:
+def check_enough_samples(trials: Trials, best: Trial, runs: Runs, draft: Drafter) -> None:
     """With none held out, each is scored with the ranges of the others, a few at a time."""
     found = []
     for feed in trials.feeds:
@@ -105,11 +103,17 @@ def check_enough_samples(
             found.append(
                 trials.on([feed.only(left_out.tolist())]).without_metric().one(recipe).scores
             )
-        if all(found) and (problems := goal.shortfalls(pooled(list(filter(None, found))))):
+        if all(found) and (problems := _clear_shortfalls(list(filter(None, found)))):
             raise CheckFailedError(
                 f"{label}: {plural(len(samples), 'distinct sample')} are too few. On samples that "
                 f"took no part in the ranges, {listing(problems, 3)}. {remedy}"
             )
+
+
+def _clear_shortfalls(folds: Sequence[Scores]) -> list[str]:
+    """So few samples say little about a single channel, so only its ruin counts."""
+    scores, outputs = pooled(folds), Goal(sound=False, min_sqnr=POOR_OUTPUT_DB)
+    return outputs.shortfalls(scores) or list(map(str, scores.ruined))
 
 
 def _narrowed(recipe: Recipe, other: Recipe) -> Recipe:

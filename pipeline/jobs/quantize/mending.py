@@ -86,7 +86,9 @@ class Mender:
                     break
                 aim, steered = sure, start
                 continue
-            if _meets(found := self.final.rescored(steered), sure):
+            # A metric's margin takes many samples to show, and those that steered have shown it.
+            found = self.final.rescored(steered)
+            if _meets(found, goal) and _meets(found, replace(sure, max_drop=None)):
                 return found
         return self._last_resort(trial, found, sure, to, refusal)
 

@@ -130,7 +130,7 @@ def make_model(
             check.before_tuning(recorded.suspects)
         best = _chosen(tuning, mender, check, drafted(request, graph, runs, hold_out), tunes)
         if not enough and request.goal.sound:
-            check_enough_samples(final, best, runs, draft, request.goal)
+            check_enough_samples(final, best, runs, draft)
     best = mender.accepted(best)
     assert best.built
     release_memory(prepared)

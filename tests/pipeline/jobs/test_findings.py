@@ -103,7 +103,16 @@ def test_folders_tell_the_groups_apart_and_the_command_keeps_the_preprocessing(i
         pixels = image * (40 if number % 3 == 0 else 255)
         Image.fromarray(pixels.astype(np.uint8)).save(folder / f"{number}.png")
     flags = ["--mean", "-2", "--std", 255, "--resize", "crop", "--limit", 58, "--exclude", 3]
-    cli("record", "it's $HOME", "--model", MODEL, *flags, "--histograms", "-o", "my runs.zarr")
+    cli(
+        "record",
+        "it's $HOME",
+        "--model",
+        shutil.copy(MODEL, "."),
+        *flags,
+        "--histograms",
+        "-o",
+        "my runs.zarr",
+    )
     first = calispan.diagnose("my runs.zarr").findings[0]
     assert "two groups" in first.headline and "night)" in first.detail
     before, after = map(calispan.read_runs, ("my runs.zarr", run_command(cli, first)))

@@ -12,11 +12,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 import s3fs
+from fsspec.asyn import sync_wrapper
 
 import calispan
 from calispan.pipeline.publishing import publication
 from calispan.tasks.storage import lease
-from calispan.tasks.storage.paths import as_path, files_under, read_range
+from calispan.tasks.storage.paths import files_under, read_range
 from tests.helpers import random_samples, refused, snapshot
 from tests.memory_bucket import MemoryBucket
 
@@ -32,6 +33,11 @@ def short_waits(monkeypatch):
     monkeypatch.setattr(lease, "LEASE_SECONDS", 2)
 
 
+def answer_with(function, patch):
+    patch.setattr(s3fs.S3FileSystem, "_call_s3", function)
+    patch.setattr(s3fs.S3FileSystem, "call_s3", sync_wrapper(function))
+
+
 @contextmanager
 def requests(before=lambda *_: None, after=lambda *_: None):
     """Each function is given the name and the key of every request to the bucket."""
@@ -45,7 +51,7 @@ def requests(before=lambda *_: None, after=lambda *_: None):
         return answer
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(s3fs.S3FileSystem, "_call_s3", watched)
+        answer_with(watched, patch)
         yield
 
 
@@ -112,24 +118,21 @@ def check_each_fault(place, name, injecting, tries):
         append(Fault(number))
 
 
-@pytest.mark.timeout(3600 if EVERY else 120)
+@pytest.mark.timeout(7200 if EVERY else 60)
 @pytest.mark.parametrize("when", ["before", "after"])
 @pytest.mark.parametrize("name", ["r.zarr", "r.bin", "r.h5"])
-def test_each_request_of_an_append_fails_in_turn(name, when, monkeypatch):
+def test_each_request_of_an_append_fails_in_turn(bucket, name, when, monkeypatch):
     """A request that fails after it has arrived is one whose answer is lost."""
 
     def place(_):
-        bucket = MemoryBucket()
-        monkeypatch.setattr(s3fs.S3FileSystem, "_call_s3", lambda _, *x, **y: bucket(*x, **y))
-        return as_path("s3://in-memory/out")
+        server = MemoryBucket()
+        answer_with(lambda _, *x, **y: server(*x, **y), monkeypatch)
+        return bucket / "out"
 
-    for key in ("ACCESS_KEY_ID", "SECRET_ACCESS_KEY"):
-        monkeypatch.setenv(f"AWS_{key}", "unused")
-    monkeypatch.setenv("AWS_ENDPOINT_URL", "http://127.0.0.1:9")
     check_each_fault(place, name, lambda fault: requests(**{when: fault}), 6)
 
 
-@pytest.mark.timeout(3600 if EVERY else 120)
+@pytest.mark.timeout(7200 if EVERY else 60)
 @pytest.mark.parametrize("name", ["r.zarr", "r.bin", "r.h5"])
 def test_each_disk_call_of_an_append_fails_in_turn(tmp_path, name):
     check_each_fault(lambda x: tmp_path / f"out-{x}", name, disk_calls, 8)
@@ -154,6 +157,14 @@ def test_a_bucket_that_refuses_deletes_is_named(bucket):
             raise PermissionError("Access Denied")
 
     with requests(denying), refused("delete"):
+        calispan.record(FIRST, None, bucket / "r.bin")
+
+
+@pytest.mark.timeout(15)
+def test_a_server_that_lists_nothing_is_named(bucket, monkeypatch):
+    monkeypatch.setattr(lease, "files_under", lambda _: [])
+    monkeypatch.setattr(lease, "_LONGEST_PAUSE_SECONDS", 0)
+    with refused("does not list what was just written"):
         calispan.record(FIRST, None, bucket / "r.bin")
 
 

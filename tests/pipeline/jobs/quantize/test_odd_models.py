@@ -12,7 +12,7 @@ import calispan
 from tests import models
 from tests.control_flow import onnx_model
 from tests.deployed import activation_types, infer, sqnr
-from tests.helpers import entries, random_samples, refused
+from tests.helpers import entries, random_samples, refused, warned
 from tests.model_builder import ModelBuilder
 from tests.networks import Net
 
@@ -72,7 +72,8 @@ def test_a_tflite_class_stays_exact():
     best = model.op("ARG_MAX", [h, model.constant(1, "int32")], (1,), options, "int32")
     number = model.op("ADD", [model.op("CAST", [best]), model.constant([1])])
     path = model.save(Path("m.tflite"), [number, h])
-    calispan.quantize(SAMPLES[:32], path, "q.tflite")
+    with warned("is float32, not int8, since it holds classes"):
+        calispan.quantize(SAMPLES[:32], path, "q.tflite")
     wanted, found = (infer(x, UNSEEN) for x in (path, "q.tflite"))
     assert (found == found.round()).all() and np.mean(found == wanted) > 0.85
 
