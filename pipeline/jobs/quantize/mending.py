@@ -252,7 +252,7 @@ def _higher(aim: Goal, steered: Trial, slack: float) -> Goal:
     if slack < 0 or not steered.scores:
         return replace(aim, extra_db=aim.extra_db + _slack(steered, aim) - slack + _STEP_DB)
     # It is the metric that missed. That moves in coarse steps, so ask for less noise instead.
-    return replace(aim, min_sqnr=min(steered.scores.sqnr_db + _METRIC_STEP_DB, _EXACT_DB))
+    return replace(aim, min_sqnr=min((steered.scores.sqnr_db or 0) + _METRIC_STEP_DB, _EXACT_DB))
 
 
 def _worse(first: Trial, second: Trial, goal: Goal) -> Trial:

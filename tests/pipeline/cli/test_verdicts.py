@@ -1,6 +1,7 @@
 """A batch job learns from the exit status and --json what went wrong, and it learns it soon."""
 
 import json
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -42,8 +43,12 @@ def test_json_is_an_object_even_if_the_job_cannot_run(cli, line, status):
 def test_a_model_past_the_limit_is_not_read(cnn):
     with cnn.open("r+b") as file:
         file.truncate(2_200_000_000)
+    tracemalloc.start()
     with refused("2 GB"):
         calispan.load_model(cnn)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 10**9
 
 
 def test_a_job_file_that_is_nested_without_end(cli):

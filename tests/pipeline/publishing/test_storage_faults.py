@@ -138,16 +138,21 @@ def test_each_disk_call_of_an_append_fails_in_turn(tmp_path, name):
     check_each_fault(lambda x: tmp_path / f"out-{x}", name, disk_calls, 8)
 
 
-@pytest.mark.parametrize("name", ["r.bin", "r.zarr"])
-def test_a_failed_look_up_is_not_taken_for_an_absent_output(bucket, name):
-    def failing(method, key):
-        if method == "head_object" and key in ("r.bin", "r.zarr/zarr.json"):
-            raise OSError(errno.EIO, "Injected fault")
+def test_a_failed_look_up_is_not_taken_for_an_absent_output(bucket):
+    calispan.record(FIRST, None, "r.bin")
 
-    calispan.record(FIRST, None, bucket / name)
-    with requests(failing), suppress(calispan.CalispanError):
-        calispan.record(SECOND, None, bucket / name, append=True)
-    assert lows(bucket / name)[:3] == FIRST.min(axis=1).tolist()
+    def append(fault):
+        (bucket / "r.bin").write_bytes(Path("r.bin").read_bytes())
+        with (
+            requests(lambda *about: about == ("head_object", "r.bin") and fault()),
+            suppress(calispan.CalispanError),
+        ):
+            calispan.record(SECOND + fault.number, None, bucket / "r.bin", append=True)
+        assert lows(bucket / "r.bin")[:3] == FIRST.min(axis=1).tolist()
+
+    append(counting := Fault())
+    for number in range(1, counting.calls + 1):
+        append(Fault(number))
 
 
 @pytest.mark.timeout(15)

@@ -146,9 +146,9 @@ def test_operators_have_the_versions_of_their_integer_kernels(dtype, versions):
 
 def test_a_uint8_logistic_has_the_grid_that_litert_wants():
     net = Net(".circle")
-    model = net.save(net.op("Sigmoid", [net.dense("x", "h")], "y"))
+    model = net.save(net.op("Sigmoid", [net.dense("x", "h")], "y"), net.op("Softmax", ["h"], "p"))
     calispan.quantize(SAMPLES, model, "q.circle", dtype="uint8", method="minmax")
-    content = bytearray(Path("q.circle").read_bytes())
+    content = Path("q.circle").read_bytes()
     tensors = schema.ModelT.InitFromPackedBuf(content).subgraphs[0].tensors
     assert [x.quantization.scale[0] for x in tensors if x.name == b"y"] == [1 / 256]
 
