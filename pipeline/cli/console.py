@@ -49,6 +49,8 @@ def run_program(command: click.Command, name: str, usage_exit: int = 2) -> None:
         _exit(usage_exit, error.format_message())
     except CalispanError as error:
         _fail("error: ", str(error), error, 1)
+    except OSError as error:
+        _fail("error: ", f"{error}. Check the storage, and run the command again.", error, 1)
     except MemoryError as error:
         _fail("error: ", "out of memory. Use fewer --workers, or fewer samples per job.", error, 1)
     except click.Abort as error:

@@ -41,7 +41,8 @@ def read(path: Path) -> Runs:
 def locate(path: Path) -> Path:
     """Where the store is. A job killed between two renames leaves it under another name."""
     replaced = real(path).with_name(f".{real(path).name}.replaced")
-    return replaced if not is_remote(path) and replaced.is_dir() and not path.exists() else path
+    with file_errors(path):
+        return replaced if not is_remote(path) and replaced.is_dir() and not path.exists() else path
 
 
 def is_run_store(path: Path) -> bool:
