@@ -20,8 +20,8 @@ from dask.distributed import Client, LocalCluster, Worker
 
 from benchmarks import limit, workloads
 from calispan.pipeline.cli import cli
-from calispan.tasks.chunk.recorded import flattened
 from calispan.tasks.statistics.extremes import Extremes
+from calispan.tasks.work.recorded import flattened
 
 SHAPE = (1, 224, 224, 3)
 

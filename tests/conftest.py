@@ -11,8 +11,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from calispan.pipeline.cli import main
-from calispan.tasks.core.memory import collect_less_often
 from calispan.tasks.storage.paths import as_path
+from calispan.tasks.support.memory import collect_less_often
 from tests import models
 from tests.helpers import SECRET, missing, random_samples, write_dataset
 

@@ -6,7 +6,7 @@ import signal
 import sys
 
 from calispan.pipeline.cli import main
-from calispan.tasks.core.memory import collect_less_often
+from calispan.tasks.support.memory import collect_less_often
 
 collect_less_often()
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts ignoring it.

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 import calispan
-from calispan.tasks.core.tensors import Tensor, TensorKey
+from calispan.tasks.graph.tensors import Tensor, TensorKey
 from calispan.tasks.statistics.extremes import blank_runs
 
 ROOT = Path(__file__).parent.parent

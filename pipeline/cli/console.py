@@ -14,7 +14,7 @@ from typing import Any
 
 import click
 
-from calispan.tasks.core.errors import (
+from calispan.tasks.support.errors import (
     CalispanError,
     CalispanWarning,
     CheckFailedError,
@@ -22,8 +22,8 @@ from calispan.tasks.core.errors import (
     printable,
     without_secrets,
 )
-from calispan.tasks.core.interrupts import interruptible
-from calispan.tasks.core.memory import collect_less_often
+from calispan.tasks.support.interrupts import interruptible
+from calispan.tasks.support.memory import collect_less_often
 
 _INTERRUPTED = 130
 _json = SimpleNamespace(wanted=False, printed=False)
@@ -99,7 +99,7 @@ def print_line(line: str) -> None:
 
 
 def print_table(rows: Sequence[Mapping[str, Any]], digits: int = 6) -> None:
-    from calispan.tasks.core.text_table import text_table
+    from calispan.tasks.support.text_table import text_table
 
     click.echo(text_table(rows, digits))
 

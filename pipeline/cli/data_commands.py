@@ -9,7 +9,7 @@ import click
 import calispan
 from calispan.pipeline.cli import options
 from calispan.pipeline.cli.console import print_line
-from calispan.tasks.core.errors import plural
+from calispan.tasks.support.errors import plural
 
 
 @click.command()

@@ -9,7 +9,7 @@ import click
 import calispan
 from calispan.pipeline.cli import options
 from calispan.pipeline.cli.console import print_json, print_line, print_top
-from calispan.tasks.core.errors import CheckFailedError
+from calispan.tasks.support.errors import CheckFailedError
 
 _reads_runs = options.combine(
     click.argument("runs"),

@@ -8,8 +8,8 @@ from typing import Any
 
 import click
 
-from calispan.tasks.core.errors import CalispanError, listing
 from calispan.tasks.storage.paths import as_path, read_small
+from calispan.tasks.support.errors import CalispanError, listing
 
 _OPPOSITES = {"append": "overwrite", "overwrite": "append"}
 

@@ -11,9 +11,9 @@ import click
 import calispan
 from calispan.pipeline.cli import options
 from calispan.pipeline.cli.console import print_json, print_line, print_table, print_top
-from calispan.tasks.core.errors import CheckFailedError, listing, plural
 from calispan.tasks.core.recipe import DTYPES
 from calispan.tasks.methods import METHODS
+from calispan.tasks.support.errors import CheckFailedError, listing, plural
 
 _report_option = click.option(
     "--report", metavar="FILE.html", help="Also explain it in a web page."

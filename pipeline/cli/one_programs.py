@@ -9,8 +9,8 @@ import click
 import calispan
 from calispan.pipeline.cli import options
 from calispan.pipeline.cli.console import print_line, run_program
-from calispan.tasks.core.errors import CalispanError, plural, warn
 from calispan.tasks.storage.paths import as_path, is_folder
+from calispan.tasks.support.errors import CalispanError, plural, warn
 
 _USAGE_ERROR = 255
 _RANDOM_RECORDS = 3

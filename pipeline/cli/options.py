@@ -11,8 +11,8 @@ import click
 
 import calispan
 from calispan.pipeline.cli.console import expect_json
-from calispan.tasks.core.errors import log
 from calispan.tasks.statistics import OPTIONAL, flag_for
+from calispan.tasks.support.errors import log
 
 Command = Callable[..., None]
 Decorator = Callable[[Command], Command]

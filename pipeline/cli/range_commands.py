@@ -10,8 +10,8 @@ import click
 import calispan
 from calispan.pipeline.cli import options
 from calispan.pipeline.cli.console import print_line
-from calispan.tasks.core.errors import log, plural
 from calispan.tasks.methods import DTYPES, METHODS
+from calispan.tasks.support.errors import log, plural
 
 
 @click.command()

@@ -10,10 +10,10 @@ import click
 import calispan
 from calispan.pipeline.cli import options
 from calispan.pipeline.cli.console import print_json, print_line, print_table
-from calispan.tasks.core.errors import plural
 from calispan.tasks.formats.zarr_io import is_store_name
 from calispan.tasks.statistics import OPTIONAL, flag_for
 from calispan.tasks.storage.paths import as_path
+from calispan.tasks.support.errors import plural
 
 
 @click.command()

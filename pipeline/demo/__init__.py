@@ -14,7 +14,6 @@ from calispan.pipeline.jobs.record import record
 from calispan.pipeline.jobs.report import report
 from calispan.pipeline.publishing.outputs import PathArg, checked_output
 from calispan.pipeline.publishing.publish import publish_one
-from calispan.tasks.core.errors import CalispanError, file_errors
 from calispan.tasks.core.runs import Runs
 from calispan.tasks.datasets import one_hdf5
 from calispan.tasks.datasets.source import Sample
@@ -29,6 +28,7 @@ from calispan.tasks.storage.paths import (
     open_binary,
     read_optional,
 )
+from calispan.tasks.support.errors import CalispanError, file_errors
 
 _MODEL, _DATASET, _LABELS, _REPORT = "fashion.tflite", "calib.h5", "labels.txt", "report.html"
 _WRITTEN = ".calispan-demo.json"

@@ -17,13 +17,13 @@ from calispan.pipeline.execution.job import (
     too_weak,
 )
 from calispan.pipeline.publishing.outputs import Output
-from calispan.tasks.core.errors import CalispanError, file_errors, log
 from calispan.tasks.formats import version_1_chunks, zarr_store
 from calispan.tasks.formats.saved_parts import SavedParts
 from calispan.tasks.formats.zarr_io import attributes, write_group
 from calispan.tasks.formats.zarr_store import UNFINISHED
 from calispan.tasks.storage.durable import remove, write_whole
 from calispan.tasks.storage.paths import discard, files_under, is_file, make_folder, stamp
+from calispan.tasks.support.errors import CalispanError, file_errors, log
 
 _STATE, _LAYOUT = "job.json", 2
 

@@ -17,7 +17,7 @@ from dask.utils import parse_timedelta
 
 from calispan.pipeline.execution.job import Job
 from calispan.pipeline.execution.local import Tasks
-from calispan.tasks.core.errors import (
+from calispan.tasks.support.errors import (
     CalispanError,
     InterruptedJobError,
     ResourceError,

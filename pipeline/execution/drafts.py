@@ -16,10 +16,10 @@ from calispan.pipeline.execution.job import (
 from calispan.pipeline.publishing.locks import locked
 from calispan.pipeline.publishing.outputs import Output
 from calispan.pipeline.publishing.publish import commit, seal
-from calispan.tasks.core.errors import file_errors, log
-from calispan.tasks.core.interrupts import interrupts_deferred
 from calispan.tasks.formats.saved_parts import SavedParts
 from calispan.tasks.storage.paths import discard, is_file, is_folder, is_remote, make_folder, stamp
+from calispan.tasks.support.errors import file_errors, log
+from calispan.tasks.support.interrupts import interrupts_deferred
 
 _LAYOUT = "1"
 

@@ -11,18 +11,18 @@ from calispan.pipeline.execution.graph import JobGraph
 from calispan.pipeline.execution.job import Job, Result, is_bad_input
 from calispan.pipeline.execution.progress import show_progress
 from calispan.pipeline.execution.schedulers import Scheduler
-from calispan.tasks.core.errors import (
+from calispan.tasks.core.statistic import Arrays
+from calispan.tasks.formats.saved_parts import SavedParts
+from calispan.tasks.formats.zarr_writing import Spread
+from calispan.tasks.storage.paths import is_remote
+from calispan.tasks.support.errors import (
     CalispanError,
     InterruptedJobError,
     log,
     plural,
 )
-from calispan.tasks.core.interrupts import check_not_interrupted
-from calispan.tasks.core.statistic import Arrays
-from calispan.tasks.core.threads import in_threads
-from calispan.tasks.formats.saved_parts import SavedParts
-from calispan.tasks.formats.zarr_writing import Spread
-from calispan.tasks.storage.paths import is_remote
+from calispan.tasks.support.interrupts import check_not_interrupted
+from calispan.tasks.support.threads import in_threads
 
 _MORE_TRIES = 3
 

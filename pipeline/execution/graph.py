@@ -15,11 +15,11 @@ from dask.typing import Key
 from calispan.pipeline.execution.chunks import chunk_arguments, split
 from calispan.pipeline.execution.job import Job
 from calispan.tasks.backends import with_content
-from calispan.tasks.chunk.workbench import Workbench
-from calispan.tasks.core.errors import CalispanError
-from calispan.tasks.core.model import Loaded
 from calispan.tasks.core.statistic import Arrays
 from calispan.tasks.formats.saved_parts import SavedParts
+from calispan.tasks.inference.workbench import Workbench
+from calispan.tasks.models.model import Loaded
+from calispan.tasks.support.errors import CalispanError
 
 _MOST_WATCHED = 1000
 

@@ -7,12 +7,12 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-from calispan.tasks.chunk.workbench import Workbench
-from calispan.tasks.core.errors import CalispanError, ResourceError
-from calispan.tasks.core.model import Loaded, Model
 from calispan.tasks.core.statistic import Arrays
 from calispan.tasks.datasets.dataset import Dataset
 from calispan.tasks.datasets.source import BY_CONTENT, UNKNOWN_DATA, WEAK_DATA
+from calispan.tasks.inference.workbench import Workbench
+from calispan.tasks.models.model import Loaded, Model
+from calispan.tasks.support.errors import CalispanError, ResourceError
 
 Result = TypeVar("Result", covariant=True)
 Fingerprint = Mapping[str, str]

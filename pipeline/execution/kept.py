@@ -16,7 +16,6 @@ from calispan.pipeline.execution.job import (
 )
 from calispan.pipeline.publishing.locks import locked
 from calispan.pipeline.publishing.outputs import Output, PathArg, require_suffix
-from calispan.tasks.core.errors import CalispanError, file_errors
 from calispan.tasks.core.runs import Runs
 from calispan.tasks.core.stream import stream_of
 from calispan.tasks.formats import zarr_io, zarr_store
@@ -25,6 +24,7 @@ from calispan.tasks.formats.zarr_io import attributes, write_group
 from calispan.tasks.formats.zarr_writing import write_arrays
 from calispan.tasks.storage.durable import flush_all
 from calispan.tasks.storage.paths import as_path, delete, discard, files_under, names_in
+from calispan.tasks.support.errors import CalispanError, file_errors
 
 _LAYOUT = 1
 

@@ -21,10 +21,10 @@ from dask.system import cpu_count
 from dask.typing import Key
 
 from calispan.pipeline.execution.job import Job
-from calispan.tasks.chunk.stopping import stop_when
-from calispan.tasks.chunk.workbench import keep_workbenches
-from calispan.tasks.core.errors import CalispanError, ResourceError, at_least
-from calispan.tasks.core.memory import collect_less_often
+from calispan.tasks.inference.workbench import keep_workbenches
+from calispan.tasks.support.errors import CalispanError, ResourceError, at_least
+from calispan.tasks.support.memory import collect_less_often
+from calispan.tasks.support.stopping import stop_when
 
 Tasks = Mapping[Key, Any]
 LOCAL_SCHEDULERS = ("sync", "threads", "processes")

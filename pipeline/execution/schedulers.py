@@ -10,7 +10,7 @@ import dask
 
 from calispan.pipeline.execution.cluster import Cluster, connect
 from calispan.pipeline.execution.local import LOCAL_SCHEDULERS, Local, count_workers
-from calispan.tasks.core.errors import CalispanError, log, refuse_secrets
+from calispan.tasks.support.errors import CalispanError, log, refuse_secrets
 
 Scheduler = Local | Cluster
 _DASKS_NAMES = {

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from calispan.tasks.core.errors import log, plural, warn
-from calispan.tasks.core.model import Model
 from calispan.tasks.core.runs import Runs
-from calispan.tasks.core.subgraphs import subgraph_names, unentered, unentered_subgraphs
 from calispan.tasks.datasets.dataset import Dataset
+from calispan.tasks.models.model import Model
+from calispan.tasks.models.subgraphs import subgraph_names, unentered, unentered_subgraphs
+from calispan.tasks.support.errors import log, plural, warn
 
 _CONSEQUENCES = {
     "NaN or infinity": " NaN is ignored; infinities count.",
@@ -28,7 +28,7 @@ def warn_about_model(dataset: Dataset, model: Model | None) -> None:
         warn(f"{model.label}: {model.caveat}")
 
 
-class Doubts:
+class Caveats:
     """What deserves a warning in runs, gathered a block at a time."""
 
     def __init__(self, blocks: Iterable[Runs]) -> None:

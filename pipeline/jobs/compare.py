@@ -14,7 +14,7 @@ from calispan.pipeline.execution.kept import Kept, open_kept
 from calispan.pipeline.execution.schedulers import Scheduler, open_scheduler
 from calispan.pipeline.jobs.inputs import open_inputs
 from calispan.pipeline.jobs.raised_layers import exception_rows, float_layer_rows
-from calispan.pipeline.jobs.scoring import judge_for, ranking_job, scoring_job
+from calispan.pipeline.jobs.scoring import criteria_for, ranking_job, scoring_job
 from calispan.pipeline.jobs.screening import without_bad_samples
 from calispan.pipeline.jobs.timing import measure_speed
 from calispan.pipeline.publishing.outputs import PathArg, job_inputs
@@ -33,20 +33,20 @@ from calispan.tasks.backends import (
     stored_size,
     with_content,
 )
-from calispan.tasks.chunk.score import Judge, Metric
-from calispan.tasks.core.errors import CalispanError, plural
 from calispan.tasks.core.goal import Goal
-from calispan.tasks.core.model import Model
-from calispan.tasks.core.parts import output_parts
 from calispan.tasks.core.recipe import Recipe
 from calispan.tasks.core.scores import Scores, rank_tensors
-from calispan.tasks.core.text_table import Row
 from calispan.tasks.datasets import DataLike
 from calispan.tasks.datasets.dataset import Dataset, unchanged
 from calispan.tasks.datasets.variety import distinct_samples
 from calispan.tasks.formats import recipe_json
 from calispan.tasks.formats.labels import Accuracy, LabelsLike
+from calispan.tasks.graph.parts import output_parts
+from calispan.tasks.models.model import Model
 from calispan.tasks.storage.paths import as_path
+from calispan.tasks.support.errors import CalispanError, plural
+from calispan.tasks.support.text_table import Row
+from calispan.tasks.work.score import Criteria, Metric
 
 
 @dataclass(frozen=True, repr=False)
@@ -137,14 +137,14 @@ def compare(
         publish = stack.enter_context(open_files(paths, overwrite, inputs, token_of(*settings)))
         where, kept = stack.enter_context(open_scheduler(scheduler, workers)), None
         dataset = without_bad_samples(dataset, where, progress)
-        judge = judge_for(dataset, labels, metric, goal)
-        judge = judge._replace(parts=output_parts(graph, model.entry))
+        criteria = criteria_for(dataset, labels, metric, goal)
+        criteria = criteria._replace(parts=output_parts(graph, model.entry))
         with unchanged(dataset):
             distinct_samples(dataset, 2)
             if runs is not None:
                 fingerprint = dataset.fingerprint(lasting=True) | digests
                 kept = stack.enter_context(open_kept(runs, "compare", fingerprint, inputs))
-            scores, errors = _measured(dataset, model, quantized, judge, where, kept, progress)
+            scores, errors = _measured(dataset, model, quantized, criteria, where, kept, progress)
         tensors = rank_tensors(errors, model, graph)
         shortfalls = [*goal.blind_spots(scores), *goal.shortfalls(scores)]
         steps = None
@@ -174,7 +174,7 @@ def _measured(
     dataset: Dataset,
     model: Model,
     quantized: Model,
-    judge: Judge,
+    criteria: Criteria,
     where: Scheduler,
     kept: Kept | None,
     progress: bool,
@@ -182,12 +182,12 @@ def _measured(
     """The outputs' scores, and the errors of the tensors."""
     saved = None
     # Nothing tells whether a function is the same as last time, so its values are not kept.
-    if kept and (judge.metric is None or isinstance(judge.metric, Accuracy)):
+    if kept and (criteria.metric is None or isinstance(criteria.metric, Accuracy)):
         saved = kept.parts(
-            f"scores-{token_of(*judge.metric.classes.tolist() if judge.metric else ())}"
+            f"scores-{token_of(*criteria.metric.classes.tolist() if criteria.metric else ())}"
         )
     (scores,) = execute(
-        scoring_job(dataset, model, [quantized], judge, where), where, progress, saved
+        scoring_job(dataset, model, [quantized], criteria, where), where, progress, saved
     )
     if isinstance(scores, CalispanError):
         raise scores

@@ -13,8 +13,6 @@ from calispan.pipeline.execution.schedulers import open_scheduler
 from calispan.pipeline.jobs.screening import without_bad_samples
 from calispan.pipeline.publishing.outputs import Output, PathArg, job_inputs, require_suffix
 from calispan.tasks.backends import ModelLike, load_model
-from calispan.tasks.chunk.pack import pack_samples, unpack_samples
-from calispan.tasks.core.errors import file_errors, log
 from calispan.tasks.core.statistic import Arrays
 from calispan.tasks.datasets import DataLike, one_hdf5, open_dataset
 from calispan.tasks.datasets.dataset import Dataset, unchanged
@@ -22,6 +20,8 @@ from calispan.tasks.formats import hdf5
 from calispan.tasks.storage.paths import as_path, is_remote
 from calispan.tasks.storage.scratch import Scratch
 from calispan.tasks.storage.sharing import relative_names
+from calispan.tasks.support.errors import file_errors, log
+from calispan.tasks.work.pack import pack_samples, unpack_samples
 
 _TYPES_THAT_ONE_READS = {"float32", "int32", "int64", "bool"}
 

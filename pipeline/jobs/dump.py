@@ -6,12 +6,12 @@ from calispan.pipeline.jobs.inputs import open_inputs
 from calispan.pipeline.publishing.outputs import PathArg, checked_output, job_inputs, require_suffix
 from calispan.pipeline.publishing.publish import publish_one
 from calispan.tasks.backends import ModelLike, with_content
-from calispan.tasks.chunk.running import running
-from calispan.tasks.chunk.viewer import Viewer
-from calispan.tasks.core.errors import CalispanError
 from calispan.tasks.datasets import DataLike
 from calispan.tasks.formats import hdf5, nnkit
 from calispan.tasks.formats.nnkit import NamedTensor
+from calispan.tasks.inference.sampling import running
+from calispan.tasks.inference.viewer import Viewer
+from calispan.tasks.support.errors import CalispanError
 
 
 def dump(

@@ -8,7 +8,6 @@ from numpy.typing import NDArray
 
 from calispan.pipeline.publishing.results import RunsLike, load_stream
 from calispan.tasks.backends import ModelLike
-from calispan.tasks.core.errors import CalispanError
 from calispan.tasks.core.ranges import Ranges, correct
 from calispan.tasks.core.runs import listed_rows, take_rows
 from calispan.tasks.core.selection import Indices, among, parse_indices
@@ -16,6 +15,7 @@ from calispan.tasks.core.stream import Stream, block_rows
 from calispan.tasks.methods import HISTOGRAM_METHODS, MethodOptions, choose_method
 from calispan.tasks.methods.estimate import estimate
 from calispan.tasks.methods.streaming import estimate_streaming
+from calispan.tasks.support.errors import CalispanError
 
 
 def estimate_ranges(

@@ -17,17 +17,17 @@ from calispan.tasks.backends import (
     read_graph,
     with_content,
 )
-from calispan.tasks.chunk.rewrites import check_on_made_up_inputs
-from calispan.tasks.core.errors import CalispanError, listing, log, one_of, warn
-from calispan.tasks.core.model import Loaded, Model
 from calispan.tasks.core.ranges import Ranges, unusable
-from calispan.tasks.core.subgraphs import subgraph_names, unentered_subgraphs
 from calispan.tasks.formats import ranges_json
 from calispan.tasks.formats.matching import name_tensors
-from calispan.tasks.passes.carrying import with_added_tensors, with_symmetric_weights
-from calispan.tasks.passes.masks import with_stand_ins
+from calispan.tasks.inference.rewrites import check_on_made_up_inputs
+from calispan.tasks.methods.carrying import with_added_tensors, with_symmetric_weights
+from calispan.tasks.methods.masks import with_stand_ins
+from calispan.tasks.models.model import Loaded, Model
+from calispan.tasks.models.subgraphs import subgraph_names, unentered_subgraphs
 from calispan.tasks.statistics.extremes import blank_runs
 from calispan.tasks.storage.paths import as_path
+from calispan.tasks.support.errors import CalispanError, listing, log, one_of, warn
 
 _TARGETS = dict.fromkeys(["json", *(to for targets in FORMATS.values() for to in targets)])
 _QUANTIZERS = [to for to in _TARGETS if to not in ("json", "model")]

@@ -1,10 +1,10 @@
 """A job's model and data, fitted to each other."""
 
 from calispan.tasks.backends import ModelLike, load_model, overriding
-from calispan.tasks.core.errors import CalispanError
-from calispan.tasks.core.model import Model
 from calispan.tasks.datasets import DataLike, open_dataset
 from calispan.tasks.datasets.dataset import Dataset
+from calispan.tasks.models.model import Model
+from calispan.tasks.support.errors import CalispanError
 
 
 def open_inputs(

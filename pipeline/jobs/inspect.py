@@ -8,17 +8,17 @@ import numpy as np
 
 from calispan.pipeline.publishing.outputs import PathArg
 from calispan.tasks.backends import FORMATS, ModelLike, load_model
-from calispan.tasks.core.errors import file_errors
-from calispan.tasks.core.model import Model
 from calispan.tasks.core.runs import Runs
-from calispan.tasks.core.tensors import InputSpec
 from calispan.tasks.datasets import open_dataset
 from calispan.tasks.datasets.dataset import Dataset
 from calispan.tasks.formats import hdf5, nnkit, ommd, zarr_store
 from calispan.tasks.formats.ranges_json import read_ranges
 from calispan.tasks.formats.results import read_runs
+from calispan.tasks.graph.tensors import InputSpec
+from calispan.tasks.models.model import Model
 from calispan.tasks.statistics import OPTIONAL
 from calispan.tasks.storage.paths import as_path
+from calispan.tasks.support.errors import file_errors
 
 Summary = dict[str, Any]
 

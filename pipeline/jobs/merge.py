@@ -18,16 +18,16 @@ from calispan.pipeline.publishing.results import (
     result_outputs,
     write_result,
 )
-from calispan.tasks.core.errors import CalispanError, file_errors, listing, warn
 from calispan.tasks.core.recordings import Recording, other_preparation
 from calispan.tasks.core.runs import Runs, take_rows
 from calispan.tasks.core.stream import Stream, stream_of
-from calispan.tasks.core.threads import in_threads
 from calispan.tasks.formats.matching import merge_streams
 from calispan.tasks.formats.results import read_head, read_stream
 from calispan.tasks.formats.zarr_io import is_store_name
 from calispan.tasks.statistics import OPTIONAL
 from calispan.tasks.storage.paths import as_path, real, stamp
+from calispan.tasks.support.errors import CalispanError, file_errors, listing, warn
+from calispan.tasks.support.threads import in_threads
 
 
 def merge(

@@ -23,13 +23,13 @@ from calispan.pipeline.publishing.outputs import (
     require_suffix,
 )
 from calispan.tasks.backends import ModelLike
-from calispan.tasks.chunk.pack import pack_chunk, store_chunk
-from calispan.tasks.core.errors import at_least, file_errors
 from calispan.tasks.core.pack import pack_axis
 from calispan.tasks.datasets import DataLike, open_dataset
 from calispan.tasks.datasets.dataset import unchanged
 from calispan.tasks.formats import packed_array, zarr_io
 from calispan.tasks.storage.paths import as_path, delete, is_file
+from calispan.tasks.support.errors import at_least, file_errors
+from calispan.tasks.work.pack import pack_chunk, store_chunk
 
 # Tasks are stored chunks, so their size must not depend on the machine or the cluster.
 _NOMINAL_WORKERS = 4

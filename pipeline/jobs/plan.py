@@ -14,15 +14,15 @@ from calispan.pipeline.execution.local import Local, count_workers
 from calispan.pipeline.jobs.inputs import open_inputs_if_any
 from calispan.pipeline.jobs.screening import without_bad_samples
 from calispan.tasks.backends import ModelLike
-from calispan.tasks.chunk.record import observed_tensors, record_chunk
-from calispan.tasks.chunk.recorded import Subject, merge_recorded, recorded_runs
-from calispan.tasks.core.errors import CalispanError, at_least, plural, printable
-from calispan.tasks.core.model import Model
 from calispan.tasks.core.runs import Runs
 from calispan.tasks.core.selection import index_spans
 from calispan.tasks.datasets import DataLike
 from calispan.tasks.datasets.dataset import Dataset
+from calispan.tasks.models.model import Model
 from calispan.tasks.statistics import ALWAYS, statistic_named
+from calispan.tasks.support.errors import CalispanError, at_least, plural, printable
+from calispan.tasks.work.record import observed_tensors, record_chunk
+from calispan.tasks.work.recorded import Subject, merge_recorded, recorded_runs
 
 _MOST_CELLS_IN_A_PART = 2**20
 

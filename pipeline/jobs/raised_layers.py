@@ -1,11 +1,11 @@
 """List the operators of a quantized model that have more precision than the rest."""
 
-from calispan.tasks.core.edits import EQUALISED
-from calispan.tasks.core.graph import Graph, Kind
 from calispan.tasks.core.recipe import FLOAT, Recipe
-from calispan.tasks.core.text_table import Row
+from calispan.tasks.graph import Graph, Kind
+from calispan.tasks.graph.edits import EQUALISED
 from calispan.tasks.passes.precisions import NO_INTEGER_FORM, NO_SIGNAL
 from calispan.tasks.passes.selection import LEFT_OUT
+from calispan.tasks.support.text_table import Row
 
 
 def exception_rows(graph: Graph, recipe: Recipe, passed_over: str) -> list[Row]:

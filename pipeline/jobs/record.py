@@ -11,7 +11,7 @@ from calispan.pipeline.execution.executor import execute, execute_into, spread_o
 from calispan.pipeline.execution.job import job_token
 from calispan.pipeline.execution.local import Local
 from calispan.pipeline.execution.schedulers import Scheduler, open_scheduler
-from calispan.pipeline.jobs.caveats import Doubts, warn_about_model
+from calispan.pipeline.jobs.caveats import Caveats, warn_about_model
 from calispan.pipeline.jobs.inputs import open_inputs_if_any
 from calispan.pipeline.jobs.plan import Plan, plan
 from calispan.pipeline.jobs.screening import without_bad_samples
@@ -25,18 +25,18 @@ from calispan.pipeline.publishing.results import (
     write_result,
 )
 from calispan.tasks.backends import ModelLike
-from calispan.tasks.chunk.recorded import saved_runs
-from calispan.tasks.core.errors import BadSampleError
-from calispan.tasks.core.model import Model
 from calispan.tasks.core.runs import Runs, take_rows
 from calispan.tasks.core.stream import Stream, stream_of
-from calispan.tasks.core.threads import in_threads
 from calispan.tasks.datasets import DataLike
 from calispan.tasks.datasets.dataset import Dataset, unchanged
 from calispan.tasks.formats.repeats import telltale_rows, telltales
 from calispan.tasks.formats.results import read_stream
 from calispan.tasks.formats.saved_parts import SavedParts
+from calispan.tasks.models.model import Model
 from calispan.tasks.storage.scratch import Scratch
+from calispan.tasks.support.errors import BadSampleError
+from calispan.tasks.support.threads import in_threads
+from calispan.tasks.work.recorded import saved_runs
 
 _FIRST_OF_A_STREAM = 8
 
@@ -121,12 +121,12 @@ def record_to(
         runs = _recorded(stack, planned, where, progress, checkpoint, pending, keep)
         noted = {**planned.subject.recording, "telltales": telltales(runs)}
         runs = replace(runs, head=replace(runs.head, recordings=(noted,)))
-        doubts = Doubts(runs.blocks())
+        caveats = Caveats(runs.blocks())
         if publication:
             spread = spread_over(where) if checkpoint and not keep else in_threads
             publication.publish(pending, partial(write_result, runs, spread))
-    doubts.warn_about_values()
-    doubts.warn_about_subgraphs(model, "The tensors there are unobserved.")
+    caveats.warn_about_values()
+    caveats.warn_about_subgraphs(model, "The tensors there are unobserved.")
     return runs.head
 
 

@@ -11,8 +11,16 @@ import numpy as np
 from calispan.pipeline.execution.chunks import default_chunk_size
 from calispan.pipeline.execution.job import Job
 from calispan.pipeline.execution.schedulers import Scheduler
-from calispan.tasks.chunk.score import (
-    Judge,
+from calispan.tasks.core.goal import Goal
+from calispan.tasks.core.scores import Scores
+from calispan.tasks.core.statistic import Arrays
+from calispan.tasks.datasets.dataset import Dataset
+from calispan.tasks.datasets.items import BESIDE
+from calispan.tasks.formats.labels import LabelsLike, read_labels
+from calispan.tasks.models.model import Loaded, Model
+from calispan.tasks.support.errors import CalispanError, listing
+from calispan.tasks.work.score import (
+    Criteria,
     Metric,
     by_chance,
     concatenated,
@@ -20,29 +28,21 @@ from calispan.tasks.chunk.score import (
     output_scores,
     tensor_errors,
 )
-from calispan.tasks.core.errors import CalispanError, listing
-from calispan.tasks.core.goal import Goal
-from calispan.tasks.core.model import Loaded, Model
-from calispan.tasks.core.scores import Scores
-from calispan.tasks.core.statistic import Arrays
-from calispan.tasks.datasets.dataset import Dataset
-from calispan.tasks.datasets.items import BESIDE
-from calispan.tasks.formats.labels import LabelsLike, read_labels
 
 
-def judge_for(
+def criteria_for(
     dataset: Dataset, labels: LabelsLike | None, metric: Metric | None, goal: Goal
-) -> Judge:
+) -> Criteria:
     """With the user's own measure, and as yet no parts."""
     if labels is not None and metric is not None:
         raise CalispanError("labels and metric contradict each other. Give one.")
     gates = goal.max_drop is not None
     if metric is not None or (labels is None and not gates):
-        return Judge((), metric, chance=partial(by_chance, metric) if metric and gates else None)
+        return Criteria((), metric, chance=partial(by_chance, metric) if metric and gates else None)
     accuracy = read_labels(_labels(dataset, labels), dataset.source.count, dataset.source.label)
     classes, counts = np.unique(accuracy.classes[np.asarray(dataset.samples)], return_counts=True)
     shares = dict(zip(classes.tolist(), counts / len(dataset), strict=True))
-    return Judge((), accuracy, "accuracy", partial(accuracy.by_chance, shares))
+    return Criteria((), accuracy, "accuracy", partial(accuracy.by_chance, shares))
 
 
 def _labels(dataset: Dataset, labels: LabelsLike | None) -> LabelsLike:
@@ -78,7 +78,7 @@ def scoring_job(
     dataset: Dataset,
     reference: Model | Loaded,
     models: Sequence[Model | Loaded],
-    judge: Judge,
+    criteria: Criteria,
     where: Scheduler,
 ) -> Job[list[Scores | CalispanError]]:
     """Gives each model's scores, or why it does not run."""
@@ -88,9 +88,9 @@ def scoring_job(
         activity="Scoring",
         rows=dataset,
         chunk_size=default_chunk_size(dataset, where.workers, runs_model=True),
-        work=partial(output_errors, exact, others, judge),
+        work=partial(output_errors, exact, others, criteria),
         merge=concatenated,
-        finish=partial(output_scores, judge, len(models)),
+        finish=partial(output_scores, criteria, len(models)),
         models=[reference, *models],
     )
 

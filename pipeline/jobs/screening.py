@@ -8,10 +8,10 @@ from calispan.pipeline.execution.chunks import default_chunk_size
 from calispan.pipeline.execution.executor import execute
 from calispan.pipeline.execution.job import Job
 from calispan.pipeline.execution.schedulers import Scheduler
-from calispan.tasks.chunk.score import concatenated
-from calispan.tasks.chunk.screen import screen_chunk
-from calispan.tasks.core.errors import CalispanError, listing, plural, warn
 from calispan.tasks.datasets.dataset import Dataset
+from calispan.tasks.support.errors import CalispanError, listing, plural, warn
+from calispan.tasks.work.score import concatenated
+from calispan.tasks.work.screen import screen_chunk
 
 
 def without_bad_samples(dataset: Dataset, where: Scheduler, progress: bool = False) -> Dataset:

@@ -5,9 +5,9 @@ import time
 from calispan.pipeline.report.account import SLOWER
 from calispan.tasks.backends import backend_for, open_session
 from calispan.tasks.backends.protocol import Probes
-from calispan.tasks.core.errors import warn
-from calispan.tasks.core.model import Loaded
 from calispan.tasks.datasets.dataset import Dataset
+from calispan.tasks.models.model import Loaded
+from calispan.tasks.support.errors import warn
 
 _FEWEST_RUNS, _MOST_RUNS, _SECONDS = 3, 200, 0.25
 _BRIEFEST_SECONDS = 2.5e-4  # Briefer runs are too noisy to warn about.

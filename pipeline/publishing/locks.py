@@ -9,11 +9,11 @@ from filelock import FileLock, Timeout
 
 from calispan.pipeline.publishing import receipts
 from calispan.pipeline.publishing.outputs import Output
-from calispan.tasks.core.errors import file_errors, log
 from calispan.tasks.formats import zarr_commit
 from calispan.tasks.formats.zarr_io import unless_damaged
 from calispan.tasks.storage.lease import Lease
 from calispan.tasks.storage.paths import discard, is_remote
+from calispan.tasks.support.errors import file_errors, log
 
 _NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP, errno.EINVAL)
 

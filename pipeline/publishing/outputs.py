@@ -7,11 +7,10 @@ from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
 
-from calispan.tasks.core.errors import CalispanError, ResourceError, file_errors, one_line
-from calispan.tasks.core.model import Model
 from calispan.tasks.datasets.dataset import Dataset
 from calispan.tasks.formats import zarr_store
 from calispan.tasks.formats.zarr_io import is_store_name, is_zarr
+from calispan.tasks.models.model import Model
 from calispan.tasks.storage.paths import (
     as_path,
     delete_file,
@@ -23,6 +22,7 @@ from calispan.tasks.storage.paths import (
     names_in,
     real,
 )
+from calispan.tasks.support.errors import CalispanError, ResourceError, file_errors, one_line
 
 PathArg = str | PathLike[str]
 

@@ -9,9 +9,9 @@ from calispan.pipeline.publishing import receipts
 from calispan.pipeline.publishing.locks import locked
 from calispan.pipeline.publishing.outputs import Output, PathArg
 from calispan.pipeline.publishing.publish import Writer, commit, staged
-from calispan.tasks.core.errors import CalispanError, file_errors, log
-from calispan.tasks.core.interrupts import interrupts_deferred, pass_the_last_step
 from calispan.tasks.storage.paths import as_path, delete
+from calispan.tasks.support.errors import CalispanError, file_errors, log
+from calispan.tasks.support.interrupts import interrupts_deferred, pass_the_last_step
 
 # A job removes its last receipt just after it lets go of its locks.
 _SECONDS_TO_FINISH = 0.5

@@ -7,11 +7,9 @@ from typing import Any
 from calispan.pipeline.publishing.outputs import Output, PathArg
 from calispan.pipeline.publishing.publish import Companion
 from calispan.tasks.backends import ModelLike, load_model
-from calispan.tasks.core.errors import CalispanError, file_errors
 from calispan.tasks.core.recordings import other_preparation, preparations, share_samples
 from calispan.tasks.core.runs import Runs
 from calispan.tasks.core.stream import Stream, stream_of
-from calispan.tasks.core.tensors import Tensor
 from calispan.tasks.formats import ommd
 from calispan.tasks.formats.matching import check_same_model, name_stream, name_tensors
 from calispan.tasks.formats.ommd_note import encode_note, note_path
@@ -25,8 +23,10 @@ from calispan.tasks.formats.results import (
 )
 from calispan.tasks.formats.zarr_io import is_store_name
 from calispan.tasks.formats.zarr_writing import Spread
+from calispan.tasks.graph.tensors import Tensor
 from calispan.tasks.statistics import OPTIONAL, flag_for
 from calispan.tasks.storage.paths import as_path, is_path
+from calispan.tasks.support.errors import CalispanError, file_errors
 
 Paths = PathArg | Iterable[PathArg]
 RunsLike = Runs | PathArg

@@ -6,12 +6,12 @@ from functools import cached_property
 
 import numpy as np
 
-from calispan.tasks.core.graph import Graph, Kind
-from calispan.tasks.core.model import Model
 from calispan.tasks.core.recipe import Recipe
 from calispan.tasks.core.scores import Scores
-from calispan.tasks.core.text_table import Row, number
 from calispan.tasks.datasets.dataset import Dataset
+from calispan.tasks.graph import Graph, Kind
+from calispan.tasks.models.model import Model
+from calispan.tasks.support.text_table import Row, number
 
 EXACT_DB = 80
 """Anything finer is exact, as far as int8 goes."""

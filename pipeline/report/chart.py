@@ -6,8 +6,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from calispan.tasks.core.errors import printable
-from calispan.tasks.core.text_table import Row, shortened
+from calispan.tasks.support.errors import printable
+from calispan.tasks.support.text_table import Row, shortened
 
 # Okabe and Ito's colours, which stay apart under colour blindness, on white and on black.
 BLUE, SKY, RED, AMBER = "#0072b2", "#56b4e9", "#d55e00", "#e69f00"

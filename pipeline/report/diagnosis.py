@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, Any
 from calispan.pipeline.report import overview_charts
 from calispan.pipeline.report.notebook import figure
 from calispan.pipeline.report.tensor_charts import TensorCharts
-from calispan.tasks.core.errors import CalispanError, listing, plural
 from calispan.tasks.core.runs import Runs, take_columns
 from calispan.tasks.core.selection import find_tensor
-from calispan.tasks.core.text_table import Row, notebook_html
 from calispan.tasks.diagnostics.convergence import Convergence
 from calispan.tasks.diagnostics.findings import Finding
 from calispan.tasks.diagnostics.outliers import Outliers
 from calispan.tasks.diagnostics.risk import Risk
-from calispan.tasks.diagnostics.whereabouts import datasets_of
+from calispan.tasks.diagnostics.sample_names import datasets_of
+from calispan.tasks.support.errors import CalispanError, listing, plural
+from calispan.tasks.support.text_table import Row, notebook_html
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -9,9 +9,9 @@ from calispan.pipeline.report.chart import Axis, Chart
 from calispan.pipeline.report.diagnosis import Diagnosis, shown_rows
 from calispan.pipeline.report.page import render
 from calispan.pipeline.report.tensor_charts import TensorCharts
-from calispan.tasks.core.errors import printable
 from calispan.tasks.diagnostics.privacy import blurred, revealing_columns
-from calispan.tasks.diagnostics.whereabouts import datasets_of
+from calispan.tasks.diagnostics.sample_names import datasets_of
+from calispan.tasks.support.errors import printable
 
 # These keep the file small enough to mail. The tables of tensors are always whole.
 _MOST_OUTLIERS, _MARKS_IN_ALL_TENSORS, _FEWEST_MARKS, _MOST_MARKS = 1000, 90_000, 12, 1000

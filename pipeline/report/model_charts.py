@@ -20,8 +20,8 @@ from calispan.pipeline.report.chart import (
 )
 from calispan.pipeline.report.notebook import figure
 from calispan.pipeline.report.thinning import thinned, thinning_note
-from calispan.tasks.core.errors import CalispanError, plural
-from calispan.tasks.core.tensors import TensorKey
+from calispan.tasks.graph.tensors import TensorKey
+from calispan.tasks.support.errors import CalispanError, plural
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -6,13 +6,13 @@ from pathlib import Path
 from calispan.pipeline.report import model_charts
 from calispan.pipeline.report.account import SLOWER, Account
 from calispan.pipeline.report.page import render
-from calispan.tasks.core.errors import listing, plural
 from calispan.tasks.core.goal import Goal
 from calispan.tasks.core.scores import POOR_OUTPUT_DB
-from calispan.tasks.core.text_table import Row
 from calispan.tasks.diagnostics.commands import choosing, command_line, new_name
 from calispan.tasks.diagnostics.findings import Finding, finding, tensor_name
 from calispan.tasks.storage.sharing import relative, relative_names
+from calispan.tasks.support.errors import listing, plural
+from calispan.tasks.support.text_table import Row
 
 
 def model_page(

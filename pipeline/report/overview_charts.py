@@ -19,10 +19,10 @@ from calispan.pipeline.report.chart import (
 )
 from calispan.pipeline.report.thinning import thinned, thinning_note
 from calispan.tasks.core.runs import Runs
-from calispan.tasks.core.text_table import Row
 from calispan.tasks.diagnostics.convergence import MARGIN, Convergence
 from calispan.tasks.diagnostics.outliers import FAINT, Outliers
 from calispan.tasks.diagnostics.risk import WEIGHTS, Risk
+from calispan.tasks.support.text_table import Row
 
 _MOST_BARS, _MOST_DOTS = 15, 1500
 

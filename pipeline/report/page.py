@@ -10,8 +10,8 @@ from typing import Any
 
 from calispan.pipeline.publishing.outputs import PathArg, require_suffix
 from calispan.pipeline.report.chart import Chart
-from calispan.tasks.core.errors import plural, printable
-from calispan.tasks.core.text_table import Rows, cell_text, filled_columns
+from calispan.tasks.support.errors import plural, printable
+from calispan.tasks.support.text_table import Rows, cell_text, filled_columns
 
 
 def check_page_name(path: PathArg) -> None:

@@ -22,14 +22,14 @@ from calispan.pipeline.report.chart import (
 )
 from calispan.pipeline.report.overview_charts import sample_axis
 from calispan.pipeline.report.thinning import thinned, thinning_note
-from calispan.tasks.core.errors import printable
 from calispan.tasks.core.ranges import Ranges
 from calispan.tasks.core.runs import Runs
-from calispan.tasks.core.text_table import shortened
 from calispan.tasks.diagnostics.channels import channel_widths
 from calispan.tasks.methods import HISTOGRAM_METHODS, METHODS
 from calispan.tasks.methods.estimate import estimate
 from calispan.tasks.statistics.histograms import Distribution
+from calispan.tasks.support.errors import printable
+from calispan.tasks.support.text_table import shortened
 
 _METHOD_COLOURS = (SKY, BLUE, PINK, RED, GREEN, AMBER)
 _MOST_BARS, _LONGEST_TITLE = 160, 80

@@ -18,9 +18,9 @@ from .pipeline.jobs.record import record as record
 from .pipeline.jobs.report import report as report
 from .pipeline.report.diagnosis import Diagnosis as Diagnosis
 from .tasks.backends import load_model as load_model
-from .tasks.core.errors import CalispanError as CalispanError
-from .tasks.core.errors import CalispanWarning as CalispanWarning
-from .tasks.core.model import Model as Model
+from .tasks.support.errors import CalispanError as CalispanError
+from .tasks.support.errors import CalispanWarning as CalispanWarning
+from .tasks.models.model import Model as Model
 from .tasks.core.pack import pack as pack
 from .tasks.core.ranges import Ranges as Ranges
 from .tasks.core.runs import Runs as Runs

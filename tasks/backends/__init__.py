@@ -7,10 +7,10 @@ from dataclasses import replace
 from os import PathLike
 
 from calispan.tasks.backends.protocol import Backend, Probes, Session
-from calispan.tasks.core.errors import CalispanError, file_errors, one_line, require
-from calispan.tasks.core.graph import Graph
-from calispan.tasks.core.model import Loaded, Model
+from calispan.tasks.graph import Graph
+from calispan.tasks.models.model import Loaded, Model
 from calispan.tasks.storage.paths import as_path
+from calispan.tasks.support.errors import CalispanError, file_errors, one_line, require
 
 ModelLike = Model | str | PathLike[str]
 

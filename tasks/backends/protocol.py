@@ -7,13 +7,13 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from calispan.tasks.core.edits import Edits
-from calispan.tasks.core.graph import Graph, Operator
 from calispan.tasks.core.grid import Grid
-from calispan.tasks.core.model import Loaded, Model
 from calispan.tasks.core.ranges import Ranges
 from calispan.tasks.core.recipe import Recipe
 from calispan.tasks.core.statistic import Repeats
+from calispan.tasks.graph import Graph, Operator
+from calispan.tasks.graph.edits import Edits
+from calispan.tasks.models.model import Loaded, Model
 
 
 class Probes(NamedTuple):

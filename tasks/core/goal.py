@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass
 
-from calispan.tasks.core.errors import CalispanError
 from calispan.tasks.core.scores import POOR_OUTPUT_DB, POOR_PART_DB, RUINED_DB, PartScore, Scores
+from calispan.tasks.support.errors import CalispanError
 
 _ROUNDING = 1e-9  # So that 1 sample in 100 is a drop of 0.01.
 

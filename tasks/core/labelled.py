@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from calispan.tasks.core.errors import require
 from calispan.tasks.core.statistic import Arrays, Statistic
-from calispan.tasks.core.tensors import Tensor
+from calispan.tasks.graph.tensors import Tensor
+from calispan.tasks.support.errors import require
 
 
 def labelled(

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from calispan.tasks.core.errors import CalispanError
+from calispan.tasks.support.errors import CalispanError
 
 
 def pack(tensors: Iterable[ArrayLike], axis: int = 0) -> NDArray[Any]:

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from calispan.tasks.core.errors import CalispanError, listing, plural, require
 from calispan.tasks.core.minmax import FLT_MAX
 from calispan.tasks.core.selection import Names, choose_tensors, find_tensor
-from calispan.tasks.core.subgraphs import unentered
-from calispan.tasks.core.tensors import Tensor
-from calispan.tasks.core.text_table import html_table, number, text_table
+from calispan.tasks.graph.tensors import Tensor
+from calispan.tasks.models.subgraphs import unentered
+from calispan.tasks.support.errors import CalispanError, listing, plural, require
+from calispan.tasks.support.text_table import html_table, number, text_table
 
 if TYPE_CHECKING:
     import pandas

@@ -10,7 +10,7 @@ DTYPES = ("int8", "int16", "uint8")
 UINT8_IS_FOR_CIRCLE = "--dtype uint8 is ONE's own scheme, for .circle models. Use --dtype int8."
 PRECISIONS = (*DTYPES, FLOAT)
 IO_TYPES = ("int8", "uint8", FLOAT)
-Ends = tuple[float, float]
+Bounds = tuple[float, float]
 SELECTION, SMOOTHING, EQUALISING = "selection", "smoothing", "equalising"
 BIAS_CORRECTION, ROTATION, ROUNDING = "bias correction", "rotation", "rounding"
 STEPS = (SELECTION, BIAS_CORRECTION, SMOOTHING, ROTATION, EQUALISING, ROUNDING)
@@ -31,7 +31,7 @@ class Recipe:
     """The activations' type, where no operator has one of its own."""
     weight_bits: int
     """Weights are stored as int8, with a scale per channel, and use this many of its bits."""
-    ranges: Mapping[str, Ends]
+    ranges: Mapping[str, Bounds]
     """By tensor. One that has no usable range is left out."""
     operators: Mapping[str, Decision]
     """By the name of each operator's first output. One that is left out stays in float."""

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from calispan.tasks.core.errors import CalispanError, listing, plural
 from calispan.tasks.core.labelled import labelled
 from calispan.tasks.core.selection import Indices, Names, among, choose_tensors, find_tensor
 from calispan.tasks.core.statistic import Arrays, Statistic
-from calispan.tasks.core.tensors import Tensor
-from calispan.tasks.core.text_table import html_table, number, text_table
+from calispan.tasks.graph.tensors import Tensor
+from calispan.tasks.support.errors import CalispanError, listing, plural
+from calispan.tasks.support.text_table import html_table, number, text_table
 
 if TYPE_CHECKING:
     import xarray

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from calispan.tasks.core.errors import plural
-from calispan.tasks.core.graph import Graph
-from calispan.tasks.core.model import Model
-from calispan.tasks.core.parts import Parts
-from calispan.tasks.core.text_table import Row
+from calispan.tasks.graph import Graph
+from calispan.tasks.graph.parts import Parts
+from calispan.tasks.models.model import Model
+from calispan.tasks.support.errors import plural
+from calispan.tasks.support.text_table import Row
 
 RUINED_DB, POOR_OUTPUT_DB, POOR_PART_DB = 6, 15, 10
 _FEWEST_AGREEING = 0.5

@@ -8,8 +8,8 @@ from fnmatch import fnmatchcase
 import numpy as np
 from numpy.typing import NDArray
 
-from calispan.tasks.core.errors import CalispanError, at_least, listing
-from calispan.tasks.core.tensors import Tensor
+from calispan.tasks.graph.tensors import Tensor
+from calispan.tasks.support.errors import CalispanError, at_least, listing
 
 Indices = str | int | Iterable[int]
 Names = str | Iterable[str] | None

@@ -8,7 +8,6 @@ from typing import Any
 from numpy.typing import ArrayLike
 
 from calispan.tasks.backends import ModelLike, load_model, overriding
-from calispan.tasks.core.errors import CalispanError, at_least
 from calispan.tasks.core.selection import Indices, select
 from calispan.tasks.datasets.arrays import ArraySource
 from calispan.tasks.datasets.batches import holds_batches
@@ -21,6 +20,7 @@ from calispan.tasks.datasets.python_data import open_python_data
 from calispan.tasks.datasets.sentences import open_sentences
 from calispan.tasks.datasets.source import DEFAULT_GROUP, Source
 from calispan.tasks.storage.paths import as_path, is_path
+from calispan.tasks.support.errors import CalispanError, at_least
 
 DataLike = Dataset | str | PathLike[str] | ArrayLike | Mapping[str, Any] | Iterable[Any]
 

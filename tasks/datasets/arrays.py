@@ -11,10 +11,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from calispan.tasks.core.errors import BadSampleError, CalispanError, file_errors, listing, plural
-from calispan.tasks.core.model import Model
 from calispan.tasks.core.selection import index_spans
-from calispan.tasks.core.tensors import InputSpec
 from calispan.tasks.datasets.conform import adapt, choose_inputs
 from calispan.tasks.datasets.source import (
     BY_CONTENT,
@@ -27,7 +24,16 @@ from calispan.tasks.datasets.source import (
     stamp_files,
 )
 from calispan.tasks.datasets.stored_arrays import StoredArray, missing_rows, open_arrays
+from calispan.tasks.graph.tensors import InputSpec
+from calispan.tasks.models.model import Model
 from calispan.tasks.storage.paths import files_under, is_folder, is_remote
+from calispan.tasks.support.errors import (
+    BadSampleError,
+    CalispanError,
+    file_errors,
+    listing,
+    plural,
+)
 
 _READ_BYTES = 2**20
 

@@ -10,11 +10,11 @@ from numpy.typing import NDArray
 
 from calispan.tasks.backends import open_session, with_content
 from calispan.tasks.backends.protocol import Probes
-from calispan.tasks.core.errors import CalispanError
-from calispan.tasks.core.model import Model
-from calispan.tasks.core.tensors import InputSpec
 from calispan.tasks.datasets.conform import adapt
 from calispan.tasks.datasets.source import Sample, Shapes, Source
+from calispan.tasks.graph.tensors import InputSpec
+from calispan.tasks.models.model import Model
+from calispan.tasks.support.errors import CalispanError
 
 # Float arithmetic in another order differs by far less than this share of the largest value.
 _SAME = 1e-2

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from calispan.tasks.core.errors import CalispanError, listing
-from calispan.tasks.core.model import Model
-from calispan.tasks.core.tensors import InputSpec
+from calispan.tasks.graph.tensors import InputSpec
+from calispan.tasks.models.model import Model
+from calispan.tasks.support.errors import CalispanError, listing
 
 _POSITIONAL = re.compile(r"(arr_)?\d+")
 

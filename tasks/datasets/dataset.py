@@ -11,16 +11,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from calispan.tasks.backends import overriding
-from calispan.tasks.core.errors import BadSampleError, CalispanError, ResourceError, plural
-from calispan.tasks.core.model import Model
 from calispan.tasks.core.pack import pack
-from calispan.tasks.core.tensors import InputSpec
-from calispan.tasks.core.text_table import html_table
 from calispan.tasks.datasets.batches import unbatched
 from calispan.tasks.datasets.conform import MismatchError, check_typed, decode_raw
 from calispan.tasks.datasets.images import ImageDecoder
 from calispan.tasks.datasets.python_data import ItemSource
 from calispan.tasks.datasets.source import Sample, Source
+from calispan.tasks.graph.tensors import InputSpec
+from calispan.tasks.models.model import Model
+from calispan.tasks.support.errors import BadSampleError, CalispanError, ResourceError, plural
+from calispan.tasks.support.text_table import html_table
 
 # A batch of this size stays in the cache, and keeps memory independent of the chunk size.
 _BATCH_BYTES = 1024 * 1024

@@ -7,7 +7,6 @@ from typing import Any
 import h5py
 import numpy as np
 
-from calispan.tasks.core.errors import CalispanError, file_errors, listing, log, plural
 from calispan.tasks.datasets import images
 from calispan.tasks.datasets.arrays import ArraySource
 from calispan.tasks.datasets.files import (
@@ -30,6 +29,7 @@ from calispan.tasks.datasets.stored_arrays import (
 from calispan.tasks.formats import hdf5
 from calispan.tasks.formats.zarr_io import is_zarr, zarr_errors
 from calispan.tasks.storage.paths import as_path, for_zarr, is_folder, is_path
+from calispan.tasks.support.errors import CalispanError, file_errors, listing, log, plural
 
 _RAW_SUFFIXES = (".bin", ".raw", ".data", ".dat")
 _RIVAL_SHARE = 0.25

@@ -9,9 +9,6 @@ from typing import Any, Protocol, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from calispan.tasks.core.errors import BadSampleError, file_errors
-from calispan.tasks.core.model import Model
-from calispan.tasks.core.tensors import InputSpec
 from calispan.tasks.datasets.conform import adapt
 from calispan.tasks.datasets.numpy_files import DAMAGE, read_npy
 from calispan.tasks.datasets.source import (
@@ -21,7 +18,10 @@ from calispan.tasks.datasets.source import (
     fingerprint_folder,
     stamp_files,
 )
+from calispan.tasks.graph.tensors import InputSpec
+from calispan.tasks.models.model import Model
 from calispan.tasks.storage.paths import is_remote
+from calispan.tasks.support.errors import BadSampleError, file_errors
 
 Record = tuple[str, ...]
 

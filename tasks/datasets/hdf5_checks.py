@@ -10,8 +10,8 @@ import numpy as np
 from h5py import h5d, h5z
 from numpy.typing import NDArray
 
-from calispan.tasks.core.errors import CalispanError
 from calispan.tasks.storage.paths import is_remote, real
+from calispan.tasks.support.errors import CalispanError
 
 _FILTERS = {307: "BZip2", 32001: "Blosc", 32004: "LZ4", 32008: "Bitshuffle", 32013: "ZFP"}
 _FILTERS |= {32015: "Zstd", 32026: "Blosc2"}

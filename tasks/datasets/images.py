@@ -10,10 +10,10 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from calispan.tasks.core.errors import CalispanError, at_least, one_of
-from calispan.tasks.core.model import Model
 from calispan.tasks.datasets.files import UndecodableError
 from calispan.tasks.datasets.resizing import INTERPOLATIONS, resized, resized_then_cropped
+from calispan.tasks.models.model import Model
+from calispan.tasks.support.errors import CalispanError, at_least, one_of
 
 SUFFIXES = (
     *(".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".webp", ".avif"),

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from calispan.tasks.core.errors import CalispanError
-from calispan.tasks.core.model import Model
 from calispan.tasks.datasets.conform import choose_inputs
+from calispan.tasks.models.model import Model
+from calispan.tasks.support.errors import CalispanError
 
 BESIDE = "item "
 """Starts the name of what follows the inputs, in an item such as ({"x": x}, label)."""

@@ -9,11 +9,11 @@ from pathlib import Path
 
 from natsort import natsorted, ns
 
-from calispan.tasks.core.errors import CalispanError, file_errors, plural, without_secrets
 from calispan.tasks.datasets.files import Record
 from calispan.tasks.formats.zarr_io import is_store_name
 from calispan.tasks.storage import bucket
 from calispan.tasks.storage.paths import files_under, is_file, is_remote, open_binary
+from calispan.tasks.support.errors import CalispanError, file_errors, plural, without_secrets
 
 _SYSTEM_FILES = ("thumbs.db", "desktop.ini", "__macosx")
 _LIST_ENTRY = re.compile(r'"([^"]+)"|(\S+)')

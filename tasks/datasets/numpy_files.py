@@ -20,11 +20,11 @@ import numpy as np
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
-from calispan.tasks.core.errors import CalispanError, file_errors
-from calispan.tasks.core.threads import parse_npy
 from calispan.tasks.storage.paths import is_remote, open_binary, read_range, stamp
+from calispan.tasks.support.errors import CalispanError, file_errors
+from calispan.tasks.support.threads import parse_npy
 
-_ZIP_LOCAL_HEADER = struct.Struct("<26xHH")  # Ends in the lengths of the name and extra fields.
+_ZIP_LOCAL_HEADER = struct.Struct("<26xHH")  # Bounds in the lengths of the name and extra fields.
 DAMAGE = (
     *(ValueError, EOFError, SyntaxError, TypeError, KeyError, RuntimeError, struct.error),
     *(zipfile.BadZipFile, zlib.error, tokenize.TokenError),

@@ -11,8 +11,6 @@ import numpy as np
 from h5py import h5d, h5g, h5p, h5s, h5t
 from numpy.typing import NDArray
 
-from calispan.tasks.core.errors import BadSampleError, CalispanError, listing, plural, printable
-from calispan.tasks.core.tensors import InputSpec
 from calispan.tasks.datasets.hdf5_checks import (
     check_filters,
     other_files,
@@ -20,7 +18,9 @@ from calispan.tasks.datasets.hdf5_checks import (
 )
 from calispan.tasks.datasets.source import SPARSE_REMEDY, Sample, Source, fingerprint_files
 from calispan.tasks.formats.hdf5 import read_hdf5, write_hdf5
+from calispan.tasks.graph.tensors import InputSpec
 from calispan.tasks.storage.paths import open_binary
+from calispan.tasks.support.errors import BadSampleError, CalispanError, listing, plural, printable
 
 # From this size on, it pays to read a tensor's bytes outside h5py's process-wide lock.
 _DIRECT_READ_BYTES = 64 * 1024

@@ -12,14 +12,14 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from calispan.tasks.core.errors import BadSampleError, CalispanError, file_errors, one_line
-from calispan.tasks.core.model import Model
-from calispan.tasks.core.tensors import InputSpec
 from calispan.tasks.datasets.conform import adapt
 from calispan.tasks.datasets.items import arrays_in, input_names
 from calispan.tasks.datasets.source import UNKNOWN_DATA, Sample, Shapes, Source
+from calispan.tasks.graph.tensors import InputSpec
+from calispan.tasks.models.model import Model
 from calispan.tasks.storage.paths import read_range
 from calispan.tasks.storage.scratch import Scratch
+from calispan.tasks.support.errors import BadSampleError, CalispanError, file_errors, one_line
 
 Transform = Callable[[Any], Any]
 Arrays = dict[str, NDArray[Any]]

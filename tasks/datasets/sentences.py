@@ -12,12 +12,12 @@ from typing import Self
 
 import numpy as np
 
-from calispan.tasks.core.errors import BadSampleError, CalispanError, at_least, listing, one_line
-from calispan.tasks.core.model import Model
-from calispan.tasks.core.tensors import InputSpec
 from calispan.tasks.datasets.listings import read_lines
 from calispan.tasks.datasets.source import BY_CONTENT, Sample, Source
 from calispan.tasks.datasets.tokenizing import Tokenizing, open_tokenizer
+from calispan.tasks.graph.tensors import InputSpec
+from calispan.tasks.models.model import Model
+from calispan.tasks.support.errors import BadSampleError, CalispanError, at_least, listing, one_line
 
 # What an input holds, by its whole name. A mere part of a name says nothing: "hidden" has "id".
 _ROLES = {

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple, Self
 
 from numpy.typing import NDArray
 
-from calispan.tasks.core.errors import BadSampleError, file_errors
-from calispan.tasks.core.model import Model
-from calispan.tasks.core.tensors import InputSpec
+from calispan.tasks.graph.tensors import InputSpec
+from calispan.tasks.models.model import Model
 from calispan.tasks.storage import bucket
 from calispan.tasks.storage.paths import as_path, is_remote, stamp
+from calispan.tasks.support.errors import BadSampleError, file_errors
 
 DEFAULT_GROUP = "value"
 SPARSE_REMEDY = "Write the data again or, if it is sparse on purpose, add --sparse."

@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from calispan.tasks.core.errors import CalispanError
 from calispan.tasks.datasets.hdf5_checks import check_filters, other_files, unwritten_rows
 from calispan.tasks.datasets.numpy_files import Header, compressed_rows, numpy_errors, stored_rows
 from calispan.tasks.formats import packed_array
 from calispan.tasks.formats.hdf5 import read_hdf5
 from calispan.tasks.formats.zarr_io import zarr_errors
 from calispan.tasks.storage.paths import files_under, for_zarr, open_binary
+from calispan.tasks.support.errors import CalispanError
 
 _ROWS_TO_SEE, _MOST_FLAG_VALUES = 16, 8
 

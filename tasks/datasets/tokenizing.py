@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from calispan.tasks.core.errors import CalispanError, file_errors, one_line, require
 from calispan.tasks.storage.paths import is_folder, read_optional, read_small
+from calispan.tasks.support.errors import CalispanError, file_errors, one_line, require
 
 _PAD_TOKENS = ("[PAD]", "<pad>", "<PAD>", "<|pad|>")
 # The model types whose positions start after the pad id.

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from calispan.tasks.core.errors import CheckFailedError
 from calispan.tasks.datasets.dataset import Dataset
+from calispan.tasks.support.errors import CheckFailedError
 
 _MOST_READ, _FEWEST_PIXELS, _MOST_COLOURS = 8192, 16, 4
 

@@ -3,9 +3,9 @@
 import numpy as np
 
 from calispan.tasks.core.runs import Channels, Runs
-from calispan.tasks.core.text_table import Row
 from calispan.tasks.diagnostics.risk import Risk
 from calispan.tasks.diagnostics.spans import Floats
+from calispan.tasks.support.text_table import Row
 
 _FEWEST_CHANNELS, _TIMES_THE_MEDIAN, _TIMES_THE_QUARTILE = 4, 8, 4
 

@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from calispan.tasks.core.runs import Runs
-from calispan.tasks.core.text_table import Row
 from calispan.tasks.diagnostics.spans import Floats, Spans
+from calispan.tasks.support.text_table import Row
 
 ENOUGH_RUNS, MOST_GROWTH, MOST_CLIPPED = 100, 0.1, 0.02
 MARGIN = 0.1

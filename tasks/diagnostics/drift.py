@@ -3,9 +3,9 @@
 import numpy as np
 
 from calispan.tasks.core.runs import Runs
-from calispan.tasks.core.text_table import Row, number
 from calispan.tasks.diagnostics.convergence import MARGIN
 from calispan.tasks.diagnostics.spans import Floats, Spans, column_blocks, spans_of
+from calispan.tasks.support.text_table import Row, number
 
 LEAST_SHIFT = 0.1
 # With fewer runs the test can confirm little, so a tenfold change counts without it.

@@ -2,8 +2,8 @@
 
 from typing import Literal, NamedTuple
 
-from calispan.tasks.core.errors import printable
-from calispan.tasks.core.text_table import Row
+from calispan.tasks.support.errors import printable
+from calispan.tasks.support.text_table import Row
 
 Level = Literal["problem", "note", "fine"]
 _LONGEST_NAME = 60

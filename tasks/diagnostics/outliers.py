@@ -12,11 +12,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from calispan.tasks.core.runs import Runs
-from calispan.tasks.core.text_table import Row, number
 from calispan.tasks.diagnostics.groups import Group, find_groups
 from calispan.tasks.diagnostics.minority import FEWEST_RUNS
+from calispan.tasks.diagnostics.sample_names import origin
 from calispan.tasks.diagnostics.spans import Floats, Spans, bits, column_blocks, spans_of
-from calispan.tasks.diagnostics.whereabouts import origin
+from calispan.tasks.support.text_table import Row, number
 
 _USUAL_SHARE, _LEAST_STRETCH, _SPREADS = 0.9, 2, 3
 # One stray tensor in a large model is chance, unless it is an input or far past the bar.

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from calispan.tasks.core.runs import Runs
-from calispan.tasks.core.text_table import Row
+from calispan.tasks.support.text_table import Row
 
 _ENDS = ("min", "max", "other_min", "other_max", "offset")
 

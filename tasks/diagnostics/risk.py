@@ -7,12 +7,12 @@ from numpy.typing import NDArray
 
 from calispan.tasks.core.ranges import Ranges
 from calispan.tasks.core.runs import Runs
-from calispan.tasks.core.subgraphs import unentered
-from calispan.tasks.core.text_table import Row, number
+from calispan.tasks.diagnostics.sample_names import datasets_of, origin
 from calispan.tasks.diagnostics.spans import Floats, Spans, bits, column_blocks, spans_of
-from calispan.tasks.diagnostics.whereabouts import datasets_of, origin
 from calispan.tasks.methods import MinMax, ValuePercentile
 from calispan.tasks.methods.estimate import estimate
+from calispan.tasks.models.subgraphs import unentered
+from calispan.tasks.support.text_table import Row, number
 
 COMMON_SHARE = 0.99
 # Even a healthy tensor has a tail of values, so those have to cost more to be a risk.

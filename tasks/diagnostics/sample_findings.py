@@ -5,9 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from calispan.tasks.core.errors import listing, plural
 from calispan.tasks.core.runs import Runs
-from calispan.tasks.core.text_table import Row
 from calispan.tasks.diagnostics.commands import Commands
 from calispan.tasks.diagnostics.convergence import ENOUGH_RUNS, MARGIN, Convergence
 from calispan.tasks.diagnostics.drift import FEWEST_TO_TEST
@@ -15,7 +13,9 @@ from calispan.tasks.diagnostics.findings import Finding, Level, finding, tensor_
 from calispan.tasks.diagnostics.groups import Group
 from calispan.tasks.diagnostics.minority import FEWEST_RUNS
 from calispan.tasks.diagnostics.outliers import FAINT, Outliers
-from calispan.tasks.diagnostics.whereabouts import datasets_of, sample_name, what_tells_apart
+from calispan.tasks.diagnostics.sample_names import datasets_of, sample_name, what_tells_apart
+from calispan.tasks.support.errors import listing, plural
+from calispan.tasks.support.text_table import Row
 
 # Fewer faint samples than this share do no harm. From the next, a group is a part of the data.
 _HARMLESS_SHARE, _LARGE_SHARE, _FEWEST_IN_A_LARGE_GROUP = 0.02, 0.05, 5

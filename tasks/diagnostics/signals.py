@@ -3,8 +3,8 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from calispan.tasks.core.graph import Graph
 from calispan.tasks.core.runs import Runs
+from calispan.tasks.graph import Graph
 
 _MAKE_WEIGHTS = {"dequantize", "densify", "dequantizelinear", "cast", "constant", "constantofshape"}
 

@@ -5,10 +5,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from calispan.tasks.core.graph import Graph
 from calispan.tasks.core.runs import Runs
 from calispan.tasks.diagnostics.outliers import FAINT, find_outliers
 from calispan.tasks.diagnostics.signals import find_signals
+from calispan.tasks.graph import Graph
 
 # No dark photograph is this faint. Such a group may be the right one, and all others wrong.
 _FAINT_FACTOR, _FAINT_SHARE = 1 / 64, 0.05

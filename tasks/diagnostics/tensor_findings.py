@@ -4,15 +4,15 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from calispan.tasks.core.errors import listing, plural
 from calispan.tasks.core.runs import Runs
-from calispan.tasks.core.text_table import Row
 from calispan.tasks.diagnostics.commands import Commands
 from calispan.tasks.diagnostics.findings import Finding, finding, tensor_name
 from calispan.tasks.diagnostics.minority import FEWEST_RUNS
 from calispan.tasks.diagnostics.outliers import Outliers
 from calispan.tasks.diagnostics.risk import RISKY_SAMPLE_BITS, UNREACHED, WEIGHTS, Risk
-from calispan.tasks.diagnostics.whereabouts import datasets_of, sample_name
+from calispan.tasks.diagnostics.sample_names import datasets_of, sample_name
+from calispan.tasks.support.errors import listing, plural
+from calispan.tasks.support.text_table import Row
 
 _MANY_DEAD = 0.1
 _FLAG_ADVICE = {

@@ -10,8 +10,8 @@ from typing import Any
 
 import h5py
 
-from calispan.tasks.core.errors import CalispanError, ResourceError, file_errors
 from calispan.tasks.storage.paths import is_file, is_remote, open_binary, read_range
+from calispan.tasks.support.errors import CalispanError, ResourceError, file_errors
 
 _LOCK_ERRORS = (errno.EAGAIN, errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP)
 _METADATA_CACHE_BYTES = 64 * 1024

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from calispan.tasks.core.errors import CalispanError, file_errors, plural
 from calispan.tasks.storage.paths import as_path, is_path, read_small
+from calispan.tasks.support.errors import CalispanError, file_errors, plural
 
 LabelsLike = str | PathLike[str] | ArrayLike
 _EXPECTED = "Expected each sample's class, as a whole number from 0."

@@ -6,13 +6,13 @@ from functools import partial
 
 import numpy as np
 
-from calispan.tasks.core.errors import CalispanError, listing, warn
-from calispan.tasks.core.model import Model
 from calispan.tasks.core.runs import Runs, take_columns
 from calispan.tasks.core.stream import Stream, chained
-from calispan.tasks.core.tensors import Tensor, TensorKey
+from calispan.tasks.graph.tensors import Tensor, TensorKey
+from calispan.tasks.models.model import Model
 from calispan.tasks.statistics import OPTIONAL
 from calispan.tasks.statistics.extremes import blank_runs
+from calispan.tasks.support.errors import CalispanError, listing, warn
 
 _SKIPPED_BY_ONERT = ("IF", "WHILE", "SPLIT", "SPLIT_V", "TOPK_V2", "UNPACK")
 

@@ -12,14 +12,14 @@ import h5py
 import numpy as np
 from h5py import h5d, h5g, h5o, h5p, h5s, h5t
 
-from calispan.tasks.core.errors import CalispanError
 from calispan.tasks.core.recordings import preparations
 from calispan.tasks.core.runs import Runs
 from calispan.tasks.core.stream import HEAD_ROWS, Stream
-from calispan.tasks.core.tensors import Tensor, TensorKey
 from calispan.tasks.formats.hdf5 import copy_into_hdf5, read_hdf5
+from calispan.tasks.graph.tensors import Tensor, TensorKey
 from calispan.tasks.statistics.extremes import bare_runs, envelope
 from calispan.tasks.storage.paths import copy_file
+from calispan.tasks.support.errors import CalispanError
 
 # ONE's tools ignore attributes of the root group.
 _DIGEST, _RECORDINGS = "calispan_model_digest", "calispan_recordings"

@@ -10,10 +10,10 @@ import numpy as np
 from h5py import h5a, h5s, h5t
 from numpy.typing import NDArray
 
-from calispan.tasks.core.errors import CalispanError
 from calispan.tasks.core.minmax import as_float32
 from calispan.tasks.formats.hdf5 import read_hdf5, write_hdf5
 from calispan.tasks.storage.paths import as_path
+from calispan.tasks.support.errors import CalispanError
 
 NamedTensor = tuple[str, NDArray[Any]]
 

@@ -10,13 +10,13 @@ from typing import BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 
-from calispan.tasks.core.errors import CalispanError, file_errors, log, plural
 from calispan.tasks.core.runs import Runs
 from calispan.tasks.core.stream import HEAD_ROWS, Stream
-from calispan.tasks.core.tensors import Tensor, TensorKey
 from calispan.tasks.formats.ommd_note import read_note
+from calispan.tasks.graph.tensors import Tensor, TensorKey
 from calispan.tasks.statistics.extremes import bare_runs, envelope
 from calispan.tasks.storage.paths import copy_file, is_remote, read_range
+from calispan.tasks.support.errors import CalispanError, file_errors, log, plural
 
 SUFFIXES = (".bin", ".ommd")
 MAGIC = b"DMMO"  # 0x4F4D4D44, little-endian.

@@ -8,8 +8,8 @@ from typing import Any, Literal
 
 import msgspec
 
-from calispan.tasks.core.errors import CalispanError, file_errors
 from calispan.tasks.storage.paths import read_optional, read_range, real
+from calispan.tasks.support.errors import CalispanError, file_errors
 
 # From after the count of runs, so that the note still fits once onert has appended to the file.
 _START, _MOST_BYTES = 12, 2**16

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from calispan.tasks.core.errors import file_errors
 from calispan.tasks.storage.durable import flush
 from calispan.tasks.storage.paths import delete, files_under, for_zarr
+from calispan.tasks.support.errors import file_errors
 
 MARK, _VERSION = "calispan_packed", 1
 """The attribute which says that every chunk was stored, so that a missing one is damage."""

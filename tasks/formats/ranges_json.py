@@ -7,13 +7,13 @@ from typing import Any, Literal
 import msgspec
 import numpy as np
 
-from calispan.tasks.core.errors import CalispanError
 from calispan.tasks.core.minmax import FLT_MAX
 from calispan.tasks.core.ranges import Ranges
 from calispan.tasks.core.scales import scale_and_zero_point
-from calispan.tasks.core.tensors import Tensor, TensorKey
+from calispan.tasks.graph.tensors import Tensor, TensorKey
 from calispan.tasks.methods import DTYPES
 from calispan.tasks.storage.paths import as_path, read_small
+from calispan.tasks.support.errors import CalispanError
 
 FORMAT, VERSION = "calispan-ranges", 1
 

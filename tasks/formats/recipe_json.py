@@ -7,12 +7,12 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
-from calispan.tasks.core.edits import ROTATED, SMOOTHED
-from calispan.tasks.core.errors import CalispanError, listing
-from calispan.tasks.core.graph import Graph
-from calispan.tasks.core.model import Model
 from calispan.tasks.core.recipe import DTYPES, FLOAT, PRECISIONS, STEPS, Decision, Recipe
+from calispan.tasks.graph import Graph
+from calispan.tasks.graph.edits import ROTATED, SMOOTHED
+from calispan.tasks.models.model import Model
 from calispan.tasks.storage.paths import read_small
+from calispan.tasks.support.errors import CalispanError, listing
 
 FORMAT, VERSION = "calispan-recipe", 1
 _SETTINGS = {

@@ -11,10 +11,10 @@ from pathlib import Path
 
 import numpy as np
 
-from calispan.tasks.core.errors import InterruptedJobError, file_errors
 from calispan.tasks.core.statistic import Arrays
-from calispan.tasks.core.threads import parse_npy
 from calispan.tasks.storage.paths import delete_file, files_under, is_file, is_remote, make_folder
+from calispan.tasks.support.errors import InterruptedJobError, file_errors
+from calispan.tasks.support.threads import parse_npy
 
 _NAME = re.compile(r"(\d+)-(\d+)\.npz")
 _TIED = "tied.npz"

@@ -8,9 +8,9 @@ from gzip import BadGzipFile
 from pathlib import Path, PurePath
 from typing import Any
 
-from calispan.tasks.core.errors import CalispanError, ResourceError, file_errors
 from calispan.tasks.storage.durable import write_whole
 from calispan.tasks.storage.paths import is_file, is_remote, make_folder
+from calispan.tasks.support.errors import CalispanError, ResourceError, file_errors
 
 SUFFIX = ".zarr"
 _DAMAGE = (ValueError, LookupError, TypeError, RuntimeError, EOFError, BadGzipFile, zlib.error)

@@ -11,16 +11,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from calispan.tasks.core.errors import CalispanError, file_errors, require
-from calispan.tasks.core.lazy import Lazy
 from calispan.tasks.core.runs import ORIGINS, Runs
 from calispan.tasks.core.statistic import Arrays, Statistic
 from calispan.tasks.core.stream import HEAD_ROWS, Stream, with_totals
-from calispan.tasks.core.tensors import Tensor, TensorKey
 from calispan.tasks.formats.zarr_io import attributes, write_group, zarr_errors
+from calispan.tasks.graph.tensors import Tensor, TensorKey
 from calispan.tasks.statistics import ALWAYS, INTERNAL, OPTIONAL, statistic_named
 from calispan.tasks.storage.paths import files_under, for_zarr, is_folder, is_remote, real, stamp
 from calispan.tasks.storage.sharing import located
+from calispan.tasks.support.errors import CalispanError, file_errors, require
+from calispan.tasks.support.lazy import Lazy
 
 VERSION = 1
 UNFINISHED, KEPT = "unfinished", "kept"

@@ -7,16 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from calispan.tasks.core.errors import file_errors
 from calispan.tasks.core.runs import ORIGINS, Runs
 from calispan.tasks.core.statistic import Variable
 from calispan.tasks.core.stream import Stream, block_rows, rows_of
-from calispan.tasks.core.threads import in_threads
 from calispan.tasks.formats.matching import merge_streams
 from calispan.tasks.formats.zarr_io import write_group
 from calispan.tasks.formats.zarr_store import BY_RUN, TENSOR_COLUMNS, VERSION, Stored
 from calispan.tasks.storage.paths import for_zarr
 from calispan.tasks.storage.sharing import relative_column, shareable
+from calispan.tasks.support.errors import file_errors
+from calispan.tasks.support.threads import in_threads
 
 GROWS = "grows"
 """The attribute that marks a staged store as holding only what is new."""

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, fields
 from typing import ClassVar, TypedDict
 
-from calispan.tasks.core.errors import CalispanError, at_least, one_of
+from calispan.tasks.support.errors import CalispanError, at_least, one_of
 
 DTYPES = {"uint8": 8, "int8": 8, "int16": 16}
 """The target types, with their bits."""

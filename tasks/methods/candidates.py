@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from calispan.tasks.core.graph import MOVING, Graph, Kind
 from calispan.tasks.core.ranges import Ranges, correct
 from calispan.tasks.core.runs import Runs
+from calispan.tasks.graph import MOVING, Graph, Kind
 from calispan.tasks.methods import (
     ClippingOptions,
     Method,

@@ -4,7 +4,6 @@ from dataclasses import asdict
 
 import numpy as np
 
-from calispan.tasks.core.errors import CalispanError
 from calispan.tasks.core.ranges import Ranges
 from calispan.tasks.core.runs import Runs
 from calispan.tasks.methods import (
@@ -22,6 +21,7 @@ from calispan.tasks.methods.mse import least_error
 from calispan.tasks.methods.one_arithmetic import Table, moving_average, percentile
 from calispan.tasks.methods.value_percentile import value_percentile
 from calispan.tasks.statistics.histograms import Distribution
+from calispan.tasks.support.errors import CalispanError
 
 
 def estimate(runs: Runs, method: Method) -> Ranges:

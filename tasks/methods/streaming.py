@@ -6,7 +6,6 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from calispan.tasks.core.errors import file_errors
 from calispan.tasks.core.ranges import Ranges
 from calispan.tasks.core.runs import Runs
 from calispan.tasks.core.stream import Stream, with_totals
@@ -15,6 +14,7 @@ from calispan.tasks.methods.estimate import estimate
 from calispan.tasks.methods.one_arithmetic import Table
 from calispan.tasks.statistics.extremes import Extremes, blank_runs
 from calispan.tasks.storage.scratch import Scratch
+from calispan.tasks.support.errors import file_errors
 
 _CELLS_AT_ONCE = 2**20
 

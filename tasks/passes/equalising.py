@@ -10,13 +10,13 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from calispan.tasks.core.graph import Graph
-from calispan.tasks.core.layers import Tunable
-from calispan.tasks.core.recipe import Ends
+from calispan.tasks.core.recipe import Bounds
 from calispan.tasks.core.runs import Channels
+from calispan.tasks.graph import Graph
+from calispan.tasks.graph.layers import Tunable
+from calispan.tasks.graph.tied_channels import TiedChannels
 from calispan.tasks.passes.rescaling import NoiseEstimate, Rescaling, Vector
 from calispan.tasks.passes.smoothing import ChannelsOf
-from calispan.tasks.passes.tied_channels import TiedChannels
 
 _MOST_WIDENING, _MARGIN, _SELDOM = 32, 0.25, 0.05
 _EXPONENTS = (0, 0.25, 0.5, 0.75, 1)
@@ -33,7 +33,7 @@ def equalising(
     layers: Mapping[str, Tunable],
     integer: Collection[str],
     channels: ChannelsOf,
-    ranges: Mapping[str, Ends],
+    ranges: Mapping[str, Bounds],
     bits: int,
 ) -> Equalising:
     """Only tensors among the `integer` ones are changed."""
@@ -79,11 +79,11 @@ def equalising(
     return Equalising(rescalings, frozenset(widened))
 
 
-def _step(ends: Ends) -> float:
+def _step(ends: Bounds) -> float:
     return (max(ends[1], 0) - min(ends[0], 0)) / 255
 
 
-def _room(figures: Channels, ends: Ends) -> Vector:
+def _room(figures: Channels, ends: Bounds) -> Vector:
     """How many times each channel fits into the range. An end at zero belongs to a ReLU."""
     low, high, means = figures.minima, figures.maxima, figures.means
     margin = _MARGIN * (high - low)

@@ -6,14 +6,14 @@ from fnmatch import fnmatchcase
 
 import numpy as np
 
-from calispan.tasks.core.errors import CalispanError, listing
-from calispan.tasks.core.graph import Graph, Kind, Operator
 from calispan.tasks.core.ranges import Ranges
-from calispan.tasks.core.recipe import FLOAT, Decision, Ends
+from calispan.tasks.core.recipe import FLOAT, Bounds, Decision
 from calispan.tasks.core.runs import Runs
-from calispan.tasks.core.whole_numbers import may_be_whole
-from calispan.tasks.passes.exact import steering_tensors, unmoved_tensors
-from calispan.tasks.passes.masks import mask_values, masked_tensors
+from calispan.tasks.graph import Graph, Kind, Operator
+from calispan.tasks.graph.steering import steering_tensors, unmoved_tensors
+from calispan.tasks.graph.whole_numbers import may_be_whole
+from calispan.tasks.methods.masks import mask_values, masked_tensors
+from calispan.tasks.support.errors import CalispanError, listing
 
 NO_INTEGER_FORM = "the quantizer has no integer form of it"
 NO_SIGNAL = "it holds no signal"
@@ -23,7 +23,7 @@ _EXACT = "it handles shapes, indices or scales, which must stay exact"
 _UNFIT = "it touches a range that no scale can cover"
 
 
-def range_table(ranges: Ranges, graph: Graph) -> dict[str, Ends]:
+def range_table(ranges: Ranges, graph: Graph) -> dict[str, Bounds]:
     """The usable ranges. A softmax's is 0 to 1, since any later sample may be a sure one."""
     table = {}
     for column in np.flatnonzero(ranges.usable):

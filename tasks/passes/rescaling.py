@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from calispan.tasks.core.grid import weight_limit
-from calispan.tasks.core.layers import Tunable, as_matrix, as_stored, by_output
-from calispan.tasks.core.rotation import rotated
 from calispan.tasks.core.runs import Channels
+from calispan.tasks.graph.layers import Tunable, as_matrix, as_stored, by_output
+from calispan.tasks.graph.rotation import rotated
 
 Vector = NDArray[np.float64]
 _HEADROOM = 1.5

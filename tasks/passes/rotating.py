@@ -7,9 +7,9 @@ rotated back, as in QuaRot (Ashkboos et al. 2024).
 
 from collections.abc import Mapping
 
-from calispan.tasks.core.graph import Graph
-from calispan.tasks.core.layers import Tunable
-from calispan.tasks.core.rotation import rotatable
+from calispan.tasks.graph import Graph
+from calispan.tasks.graph.layers import Tunable
+from calispan.tasks.graph.rotation import rotatable
 from calispan.tasks.passes.smoothing import ChannelsOf, Smoothing, best_smoothing
 
 _WORTH_IT = 0.9  # The added product takes time, so it must cut the noise to this share.

@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from calispan.tasks.core.blas import one_thread
 from calispan.tasks.core.grid import weight_limit
-from calispan.tasks.core.layers import as_stored
 from calispan.tasks.core.scales import unsigned_grid
+from calispan.tasks.graph.layers import as_stored
 from calispan.tasks.passes.rescaling import Rescaling, Vector
 from calispan.tasks.statistics.gram import Moments
+from calispan.tasks.support.blas import one_thread
 
 _DAMPING = 0.05  # With less, the rounding fits the calibration samples, and others the worse.
 _COLUMNS_AT_ONCE, _MOST_VALUES_AT_ONCE = 32, 2**22

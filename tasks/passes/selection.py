@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
-from calispan.tasks.core.graph import MOVING, Graph, Kind, Operator
-from calispan.tasks.core.recipe import Ends
+from calispan.tasks.core.recipe import Bounds
+from calispan.tasks.graph import MOVING, Graph, Kind, Operator
 
 LEFT_OUT = "it has no weights, and lies between no two convolutions"
 _LAYERS = (Kind.CONVOLUTION, Kind.PRODUCT, Kind.LOOKUP)
@@ -41,7 +41,7 @@ def _carries(graph: Graph, operator: Operator, integer: set[str]) -> bool:
     return operator.kind in _BETWEEN and bool(data) and integer.issuperset(data)
 
 
-def rectified(ranges: Mapping[str, Ends], graph: Graph) -> dict[str, Ends]:
+def rectified(ranges: Mapping[str, Bounds], graph: Graph) -> dict[str, Bounds]:
     """What only a ReLU reads needs no more than that ReLU's range, since the rest is cut off."""
     narrowed = dict(ranges)
     for operator in graph.operators:

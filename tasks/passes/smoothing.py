@@ -11,11 +11,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from calispan.tasks.core.edits import InputEdit
-from calispan.tasks.core.graph import Graph, Kind
-from calispan.tasks.core.layers import Tunable
-from calispan.tasks.core.recipe import Ends
+from calispan.tasks.core.recipe import Bounds
 from calispan.tasks.core.runs import Channels
+from calispan.tasks.graph import Graph, Kind
+from calispan.tasks.graph.edits import InputEdit
+from calispan.tasks.graph.layers import Tunable
 from calispan.tasks.passes.rescaling import (
     NoiseEstimate,
     Rescaling,
@@ -35,7 +35,7 @@ ChannelsOf = Callable[[str, int], Channels | None]
 class Smoothing(NamedTuple):
     edit: InputEdit
     rescalings: dict[str, Rescaling]
-    ends: Ends
+    ends: Bounds
     """The range of the smoothed tensor."""
     noise: float
     """As estimated for the layers' outputs, over their signal."""
@@ -72,7 +72,7 @@ def best_smoothing(
     low, high = plausible_extremes(figures)
     weights = np.max([estimate.largest_weights for estimate in estimates], axis=0)
 
-    def ends(factors: Vector, shift: Vector) -> Ends:
+    def ends(factors: Vector, shift: Vector) -> Bounds:
         return min(0.0, ((low - shift) / factors).min()), max(0.0, ((high - shift) / factors).max())
 
     def noise(choice: tuple[Vector, Vector]) -> float:

@@ -8,12 +8,12 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from calispan.tasks.core.graph import Graph
-from calispan.tasks.core.lazy import Lazy
 from calispan.tasks.core.minmax import exact_extremes
 from calispan.tasks.core.runs import Runs, origins_of
 from calispan.tasks.core.statistic import Arrays, Observation, Statistic, Variable
-from calispan.tasks.core.tensors import Tensor
+from calispan.tasks.graph import Graph
+from calispan.tasks.graph.tensors import Tensor
+from calispan.tasks.support.lazy import Lazy
 
 # A count of -1 means that the format did not keep it.
 _ENDS, _COUNTS = ("min", "max"), ("nonfinite", "masked")

@@ -19,13 +19,13 @@ from typing import Any, ClassVar, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from calispan.tasks.core.blas import one_thread
-from calispan.tasks.core.graph import Graph
-from calispan.tasks.core.layers import Patches, tunable_layers
 from calispan.tasks.core.minmax import FLT_MAX
-from calispan.tasks.core.rotation import GROUP_SIZES
 from calispan.tasks.core.statistic import Arrays, Observation, Statistic, Variable
-from calispan.tasks.core.tensors import Tensor
+from calispan.tasks.graph import Graph
+from calispan.tasks.graph.layers import Patches, tunable_layers
+from calispan.tasks.graph.rotation import GROUP_SIZES
+from calispan.tasks.graph.tensors import Tensor
+from calispan.tasks.support.blas import one_thread
 
 PATCHES_PER_SAMPLE, WIDEST_BLOCK = 64, 1024
 _BITS, _OCTAVES_PER_UNIT = 20, 6

@@ -11,9 +11,9 @@ from typing import Any, ClassVar, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from calispan.tasks.core.graph import Graph
 from calispan.tasks.core.statistic import Arrays, Observation, Statistic, Variable
-from calispan.tasks.core.tensors import Tensor
+from calispan.tasks.graph import Graph
+from calispan.tasks.graph.tensors import Tensor
 from calispan.tasks.statistics.reader import Reader
 
 BINS = 2**16

@@ -14,12 +14,12 @@ from typing import Any, ClassVar, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from calispan.tasks.core.channel_axes import channel_axes
-from calispan.tasks.core.graph import Graph
 from calispan.tasks.core.minmax import as_float32
 from calispan.tasks.core.runs import Channels
 from calispan.tasks.core.statistic import Arrays, Observation, Statistic, Variable
-from calispan.tasks.core.tensors import Tensor
+from calispan.tasks.graph import Graph
+from calispan.tasks.graph.channel_axes import channel_axes
+from calispan.tasks.graph.tensors import Tensor
 from calispan.tasks.statistics import fixed_point
 from calispan.tasks.statistics.reader import Reader
 

@@ -5,11 +5,11 @@ from typing import Self
 
 import numpy as np
 
-from calispan.tasks.core.graph import Graph
-from calispan.tasks.core.layers import tunable_layers
-from calispan.tasks.core.rotation import rotatable, rotated
 from calispan.tasks.core.statistic import Arrays, Observation, Statistic, Variable
-from calispan.tasks.core.tensors import Tensor
+from calispan.tasks.graph import Graph
+from calispan.tasks.graph.layers import tunable_layers
+from calispan.tasks.graph.rotation import rotatable, rotated
+from calispan.tasks.graph.tensors import Tensor
 from calispan.tasks.statistics.per_channel import ChannelCollector, PerChannel
 
 _PREFIX = "rotated_"

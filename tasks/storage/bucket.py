@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any, cast
 
-from calispan.tasks.core.threads import in_threads
+from calispan.tasks.support.threads import in_threads
 
 # The layout of an HDF5 file is scattered over it, so reading far ahead would fetch much in vain.
 _BLOCK_BYTES, _BLOCKS_KEPT = 2**18, 64

@@ -5,9 +5,9 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
-from calispan.tasks.core.threads import in_threads
 from calispan.tasks.storage.lease import lease_on
 from calispan.tasks.storage.paths import copy_file, delete, files_under, is_remote, make_folder
+from calispan.tasks.support.threads import in_threads
 
 # Some network and user-space file systems cannot flush a folder, or anything.
 _UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP)

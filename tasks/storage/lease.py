@@ -18,8 +18,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from calispan.tasks.core.errors import ResourceError
 from calispan.tasks.storage.paths import delete_file, files_under, is_file, is_remote, make_folder
+from calispan.tasks.support.errors import ResourceError
 
 LEASE_SECONDS = 20.0
 _RENEWALS, _LONGEST_PAUSE_SECONDS, _TRIES_TO_DELETE, _TRIES_TO_LIST = 10, 0.4, 3, 10

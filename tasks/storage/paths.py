@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import IO, Any, cast
 from urllib.parse import unquote, urlsplit
 
-from calispan.tasks.core.errors import CalispanError, file_errors, refuse_secrets, require
 from calispan.tasks.storage import bucket
+from calispan.tasks.support.errors import CalispanError, file_errors, refuse_secrets, require
 
 _URL = re.compile(r"[A-Za-z][\w+.-]+://")
 

@@ -9,8 +9,8 @@ from typing import Any, Self
 
 from filelock import FileLock
 
-from calispan.tasks.core.errors import file_errors
 from calispan.tasks.storage.paths import discard
+from calispan.tasks.support.errors import file_errors
 
 _PREFIX, _LOCK = "calispan-scratch-", "in-use"
 _SECONDS_TO_LOCK = 60

@@ -13,7 +13,7 @@ from calispan.pipeline.jobs.quantize.request import Request, by_name, named_meth
 from calispan.pipeline.jobs.quantize.result import Quantization
 from calispan.pipeline.jobs.quantize.stages import make_model
 from calispan.pipeline.jobs.quantize.tuned_float import tuned_float_paths
-from calispan.pipeline.jobs.scoring import judge_for
+from calispan.pipeline.jobs.scoring import criteria_for
 from calispan.pipeline.jobs.screening import without_bad_samples
 from calispan.pipeline.publishing.outputs import (
     PathArg,
@@ -24,17 +24,17 @@ from calispan.pipeline.publishing.publication import open_files
 from calispan.pipeline.report.model_page import model_page
 from calispan.pipeline.report.page import check_page_name
 from calispan.tasks.backends import ModelLike, backend_for, load_model
-from calispan.tasks.chunk.score import Metric
-from calispan.tasks.core.errors import CalispanError
 from calispan.tasks.core.goal import Goal
-from calispan.tasks.core.model import Model
 from calispan.tasks.core.recipe import SELECTION, Recipe
 from calispan.tasks.datasets import DataLike
 from calispan.tasks.datasets.dataset import unchanged
 from calispan.tasks.formats import recipe_json
 from calispan.tasks.formats.labels import LabelsLike
 from calispan.tasks.methods import ClippingOptions
+from calispan.tasks.models.model import Model
 from calispan.tasks.storage.paths import as_path
+from calispan.tasks.support.errors import CalispanError
+from calispan.tasks.work.score import Metric
 
 
 def quantize(
@@ -154,7 +154,7 @@ def quantize(
         publish = stack.enter_context(open_files(paths, overwrite, inputs, token_of(*settings)))
         where, kept = stack.enter_context(open_scheduler(scheduler, workers)), None
         feeds = [x._replace(dataset=without_bad_samples(x.dataset, where, progress)) for x in feeds]
-        judge = judge_for(feeds[0].dataset, labels, metric, request.goal)
+        criteria = criteria_for(feeds[0].dataset, labels, metric, request.goal)
         if runs is not None and (not stored or stored.steps.keys() - {SELECTION}):
             kept = stack.enter_context(
                 open_kept(runs, "quantize", fingerprint_of(feeds, model, lasting=True), inputs)
@@ -163,7 +163,7 @@ def quantize(
             made = make_model(
                 request,
                 feeds,
-                judge,
+                criteria,
                 (stored, str(recipe)) if stored else None,
                 where,
                 kept,

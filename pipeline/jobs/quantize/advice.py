@@ -7,11 +7,11 @@ from calispan.pipeline.jobs.quantize.recipes import check_patterns
 from calispan.pipeline.jobs.quantize.request import Request
 from calispan.pipeline.jobs.quantize.trials import Trial
 from calispan.tasks.backends.protocol import Built
-from calispan.tasks.core.errors import CalispanError, listing, warn
 from calispan.tasks.core.goal import Goal
-from calispan.tasks.core.graph import Graph
 from calispan.tasks.core.grid import grid_for
 from calispan.tasks.core.recipe import FLOAT, Decision, Recipe
+from calispan.tasks.graph import Graph
+from calispan.tasks.support.errors import CalispanError, listing, warn
 
 
 def check_orders(request: Request, graph: Graph, trial: Trial) -> None:

@@ -11,17 +11,17 @@ from calispan.pipeline.execution.executor import execute
 from calispan.pipeline.execution.job import entry_fingerprint, token_of
 from calispan.pipeline.execution.kept import Kept
 from calispan.pipeline.execution.schedulers import Scheduler
-from calispan.pipeline.jobs.caveats import Doubts, warn_about_model
+from calispan.pipeline.jobs.caveats import Caveats, warn_about_model
 from calispan.pipeline.jobs.plan import plan
 from calispan.pipeline.jobs.quantize.feeds import Feed
 from calispan.pipeline.jobs.quantize.request import prepared_names
 from calispan.pipeline.jobs.quantize.tuner import STATISTICS
-from calispan.tasks.core.graph import Graph
-from calispan.tasks.core.model import Loaded, Model
 from calispan.tasks.core.runs import Runs, concatenate, origins_of, take_columns, take_rows
 from calispan.tasks.datasets.dataset import Dataset
 from calispan.tasks.diagnostics.suspects import Suspects, find_suspects
+from calispan.tasks.graph import Graph
 from calispan.tasks.methods import METHODS, statistics_for
+from calispan.tasks.models.model import Loaded, Model
 from calispan.tasks.statistics import ALWAYS, statistic_named
 
 _SAVED_CHUNKS_PER_WORKER, _LARGEST_CHUNK = 4, 256
@@ -82,12 +82,12 @@ class Calibrator:
                 own = tuple(name for name in part.statistics if name not in ALWAYS)
                 parts.append(self._record(feed.only(wide), own, f"outliers-{token_of(*wide)}"))
         runs = concatenate(parts)
-        doubts = Doubts([runs])
-        doubts.warn_about_values()
+        caveats = Caveats([runs])
+        caveats.warn_about_values()
         model = replace(
             self.prepared.model, signature="", entry=feeds[0].into(self.prepared).model.entry
         )
-        doubts.warn_about_subgraphs(model, "It stays in float.")
+        caveats.warn_about_subgraphs(model, "It stays in float.")
         return Recorded(runs, suspects)
 
     def _for_this_try(

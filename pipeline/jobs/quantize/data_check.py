@@ -1,4 +1,4 @@
-"""Judge the data before the model: samples that spoil the others, and too few samples."""
+"""Criteria the data before the model: samples that spoil the others, and too few samples."""
 
 import shlex
 from collections.abc import Callable, Sequence
@@ -10,14 +10,14 @@ from numpy.typing import NDArray
 from calispan.pipeline.jobs.quantize.calibrating import some_to_score
 from calispan.pipeline.jobs.quantize.feeds import Feed
 from calispan.pipeline.jobs.quantize.trials import Trial, Trials
-from calispan.tasks.core.errors import CheckFailedError, listing, plural
 from calispan.tasks.core.goal import Goal
 from calispan.tasks.core.recipe import Recipe
 from calispan.tasks.core.runs import Runs, concatenate, take_rows
 from calispan.tasks.core.scores import POOR_OUTPUT_DB, Scores, pooled
 from calispan.tasks.diagnostics.commands import excluding
+from calispan.tasks.diagnostics.sample_names import origin, sample_name
 from calispan.tasks.diagnostics.suspects import Suspects
-from calispan.tasks.diagnostics.whereabouts import origin, sample_name
+from calispan.tasks.support.errors import CheckFailedError, listing, plural
 
 _SAMPLES_TO_SCORE, _MOST_FOLDS = 64, 8
 _HARM_DB = 6

@@ -13,13 +13,13 @@ from calispan.pipeline.execution.schedulers import Scheduler
 from calispan.pipeline.jobs.inputs import open_inputs
 from calispan.pipeline.jobs.scoring import ranking_job
 from calispan.tasks.backends import overriding, read_graph
-from calispan.tasks.chunk.running import sample_tensors
-from calispan.tasks.core.errors import CalispanError
-from calispan.tasks.core.model import Loaded, Model
 from calispan.tasks.core.scores import rank_tensors
-from calispan.tasks.core.text_table import Row
 from calispan.tasks.datasets import DataLike
 from calispan.tasks.datasets.dataset import Dataset
+from calispan.tasks.inference.sampling import sample_tensors
+from calispan.tasks.models.model import Loaded, Model
+from calispan.tasks.support.errors import CalispanError
+from calispan.tasks.support.text_table import Row
 
 
 class Feed(NamedTuple):

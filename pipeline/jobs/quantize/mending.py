@@ -13,13 +13,13 @@ from calispan.pipeline.jobs.quantize.request import Request
 from calispan.pipeline.jobs.quantize.search import Search, Unit, units_of
 from calispan.pipeline.jobs.quantize.trials import Trial, Trials
 from calispan.tasks.backends import backend_for
-from calispan.tasks.core.costs import Costs
-from calispan.tasks.core.errors import CalispanError, CheckFailedError, listing, log, plural
 from calispan.tasks.core.goal import Goal
-from calispan.tasks.core.graph import Graph, Kind
 from calispan.tasks.core.recipe import FLOAT, Decision, Recipe
 from calispan.tasks.core.scores import Scores
+from calispan.tasks.graph import Graph, Kind
+from calispan.tasks.graph.costs import Costs
 from calispan.tasks.passes.precisions import NO_SIGNAL
+from calispan.tasks.support.errors import CalispanError, CheckFailedError, listing, log, plural
 
 # A search that stops at the very bar has fitted its own samples, and misses it on others. So it
 # aims some standard errors higher, and samples that it never saw must confirm the result.

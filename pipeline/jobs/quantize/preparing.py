@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from calispan.pipeline.jobs.quantize.feeds import Feed, sampled
 from calispan.tasks.backends import backend_for, derived, read_graph
-from calispan.tasks.core.edits import Edits
-from calispan.tasks.core.graph import Graph
-from calispan.tasks.core.model import Loaded
+from calispan.tasks.graph import Graph
+from calispan.tasks.graph.edits import Edits
+from calispan.tasks.models.model import Loaded
 
 
 def with_plain_weights(prepared: Loaded, feeds: Sequence[Feed]) -> tuple[Loaded, Graph]:

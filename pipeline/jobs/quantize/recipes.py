@@ -8,17 +8,16 @@ import numpy as np
 
 from calispan.pipeline.jobs.quantize.request import Request, prepared_names
 from calispan.tasks.backends import backend_for
-from calispan.tasks.core.edits import ROTATED, SMOOTHED
-from calispan.tasks.core.errors import CalispanError, listing
-from calispan.tasks.core.graph import Graph, Operator
-from calispan.tasks.core.model import Model
 from calispan.tasks.core.ranges import Ranges, correct
 from calispan.tasks.core.recipe import FLOAT, SELECTION, Decision, Recipe
 from calispan.tasks.core.runs import Runs
-from calispan.tasks.core.subgraphs import unentered_subgraphs
-from calispan.tasks.core.whole_numbers import exact_tensors
+from calispan.tasks.graph import Graph, Operator
+from calispan.tasks.graph.edits import ROTATED, SMOOTHED
+from calispan.tasks.graph.whole_numbers import exact_tensors
 from calispan.tasks.methods import MinMax
 from calispan.tasks.methods.estimate import estimate
+from calispan.tasks.models.model import Model
+from calispan.tasks.models.subgraphs import unentered_subgraphs
 from calispan.tasks.passes.precisions import (
     UNENTERED,
     WHOLE,
@@ -30,6 +29,7 @@ from calispan.tasks.passes.precisions import (
     whole_tensors,
 )
 from calispan.tasks.passes.selection import LEFT_OUT, rectified
+from calispan.tasks.support.errors import CalispanError, listing
 
 ASKED = "it was asked for"
 

@@ -4,14 +4,14 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from calispan.tasks.backends import backend_for, read_graph, with_content
-from calispan.tasks.core.errors import CalispanError, one_of
 from calispan.tasks.core.goal import Goal
-from calispan.tasks.core.model import Model
-from calispan.tasks.core.recipe import DTYPES, FLOAT, IO_TYPES, Ends
+from calispan.tasks.core.recipe import DTYPES, FLOAT, IO_TYPES, Bounds
 from calispan.tasks.core.selection import find_tensor
-from calispan.tasks.core.tensors import TensorKey
+from calispan.tasks.graph.tensors import TensorKey
 from calispan.tasks.methods import METHODS, ClippingOptions, Method, owners_of
 from calispan.tasks.methods.candidates import method_for
+from calispan.tasks.models.model import Model
+from calispan.tasks.support.errors import CalispanError, one_of
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Request:
     """None stands for auto."""
     dtype: str
     weight_bits: int
-    corrections: Mapping[str, Ends]
+    corrections: Mapping[str, Bounds]
     """By name, since preparing the model can move its operators."""
     keep_float: tuple[str, ...]
     keep_int16: tuple[str, ...]
@@ -66,7 +66,7 @@ def named_method(method: str, dtype: str, options: ClippingOptions) -> Method | 
     return None if method == "auto" else named
 
 
-def by_name(model: Model, corrections: Mapping[str, Ends] | None) -> dict[str, Ends]:
+def by_name(model: Model, corrections: Mapping[str, Bounds] | None) -> dict[str, Bounds]:
     if not corrections:
         return {}
     tensors = [

@@ -16,16 +16,16 @@ from calispan.pipeline.report.account import Account, activations, target_flags
 from calispan.pipeline.report.model_charts import ModelPlots
 from calispan.tasks.backends import backend_for, derived, prepare, read_graph, stored_size
 from calispan.tasks.backends.protocol import Built
-from calispan.tasks.core.costs import Costs
-from calispan.tasks.core.edits import EQUALISED, Edits
-from calispan.tasks.core.errors import plural
-from calispan.tasks.core.graph import Graph
-from calispan.tasks.core.model import Model
 from calispan.tasks.core.ranges import Ranges
 from calispan.tasks.core.recipe import Recipe
 from calispan.tasks.core.scores import Scores
-from calispan.tasks.core.text_table import Row, html_table, text_table
 from calispan.tasks.datasets.dataset import Dataset
+from calispan.tasks.graph import Graph
+from calispan.tasks.graph.costs import Costs
+from calispan.tasks.graph.edits import EQUALISED, Edits
+from calispan.tasks.models.model import Model
+from calispan.tasks.support.errors import plural
+from calispan.tasks.support.text_table import Row, html_table, text_table
 
 _SAMPLES_FOR_DEPTH = 32
 

@@ -13,11 +13,11 @@ import numpy as np
 
 from calispan.pipeline.execution.progress import show_progress
 from calispan.pipeline.jobs.quantize.trials import Trial, Trials
-from calispan.tasks.core.costs import Costs
 from calispan.tasks.core.goal import Goal
-from calispan.tasks.core.graph import Graph, Kind
 from calispan.tasks.core.recipe import FLOAT, Decision, Recipe
 from calispan.tasks.core.scores import Scores
+from calispan.tasks.graph import Graph, Kind
+from calispan.tasks.graph.costs import Costs
 
 # Layers are measured in groups, and a group is split only if it uses this share of what is allowed.
 _GROUPS, _SPLIT_INTO, _WORTH_SPLITTING = 12, 4, 0.05

@@ -28,20 +28,27 @@ from calispan.pipeline.jobs.quantize.tuner import STATISTICS, Tuner
 from calispan.pipeline.jobs.quantize.tuning import Tuning
 from calispan.pipeline.jobs.timing import measure_speed
 from calispan.tasks.backends import backend_for, derived, prepare
-from calispan.tasks.chunk.score import Judge
-from calispan.tasks.core.costs import Costs, measure_costs, open_shapes
-from calispan.tasks.core.errors import CalispanError, CheckFailedError, listing, log, plural, warn
-from calispan.tasks.core.graph import Graph, Kind
-from calispan.tasks.core.memory import release_memory
-from calispan.tasks.core.model import Loaded
 from calispan.tasks.core.recipe import SELECTION, Recipe
 from calispan.tasks.core.runs import Runs
 from calispan.tasks.datasets.dataset import Dataset
 from calispan.tasks.datasets.variety import distinct_samples
 from calispan.tasks.diagnostics.suspects import Suspects
 from calispan.tasks.formats import recipe_json
+from calispan.tasks.graph import Graph, Kind
+from calispan.tasks.graph.costs import Costs, measure_costs, open_shapes
 from calispan.tasks.methods import METHODS, LeastError, Method, MinMax, statistics_for
 from calispan.tasks.methods.candidates import make_candidates, method_for
+from calispan.tasks.models.model import Loaded
+from calispan.tasks.support.errors import (
+    CalispanError,
+    CheckFailedError,
+    listing,
+    log,
+    plural,
+    warn,
+)
+from calispan.tasks.support.memory import release_memory
+from calispan.tasks.work.score import Criteria
 
 # Building and scoring a model for every method is quick only while the model is small.
 _SMALL_MODEL_BYTES = 16 * 2**20
@@ -59,7 +66,7 @@ class Made(NamedTuple):
 def make_model(
     request: Request,
     feeds: Sequence[Feed],
-    judge: Judge,
+    judge: Criteria,
     stored: tuple[Recipe, str] | None,
     where: Scheduler,
     kept: Kept | None,

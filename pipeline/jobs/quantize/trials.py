@@ -13,18 +13,18 @@ from calispan.pipeline.jobs.quantize.tuner import Tuner
 from calispan.pipeline.jobs.scoring import scoring_job
 from calispan.tasks.backends import backend_for, derived, with_content
 from calispan.tasks.backends.protocol import Built
-from calispan.tasks.chunk.build import build_chunk, built_models
-from calispan.tasks.chunk.rewrites import agree, check_same
-from calispan.tasks.chunk.running import sample_outputs
-from calispan.tasks.chunk.score import Judge
-from calispan.tasks.core.errors import CalispanError
 from calispan.tasks.core.goal import Goal
-from calispan.tasks.core.graph import Graph
-from calispan.tasks.core.memory import release_memory
-from calispan.tasks.core.model import Loaded, Model
-from calispan.tasks.core.parts import output_parts
 from calispan.tasks.core.recipe import Recipe
 from calispan.tasks.core.scores import Scores, joined
+from calispan.tasks.graph import Graph
+from calispan.tasks.graph.parts import output_parts
+from calispan.tasks.inference.rewrites import agree, check_same
+from calispan.tasks.inference.sampling import sample_outputs
+from calispan.tasks.models.model import Loaded, Model
+from calispan.tasks.support.errors import CalispanError
+from calispan.tasks.support.memory import release_memory
+from calispan.tasks.work.build import build_chunk, built_models
+from calispan.tasks.work.score import Criteria
 
 # A round holds all of its models, and a session of each, at once.
 _ROUND_BYTES, _MOST_IN_A_ROUND = 320 * 2**20, 64
@@ -59,7 +59,7 @@ class Trials:
     """The float model that they are built from."""
     graph: Graph
     feeds: Sequence[Feed]
-    judge: Judge
+    judge: Criteria
     """Its metric is for the first feed."""
     where: Scheduler
     tuner: Tuner
@@ -71,7 +71,7 @@ class Trials:
         return self.on([feed.some(count) for feed in self.feeds])
 
     def without_metric(self) -> "Trials":
-        return replace(self, judge=Judge(()))
+        return replace(self, judge=Criteria(()))
 
     def rescored(self, trial: Trial) -> Trial:
         """A model that was scored on other samples."""
@@ -161,7 +161,7 @@ class Trials:
         self, feed: Feed, models: Sequence[Loaded], progress: bool
     ) -> list[Scores | CalispanError]:
         reference = feed.into(self._reference)
-        judge = self.judge if feed is self.feeds[0] else Judge(())
+        judge = self.judge if feed is self.feeds[0] else Criteria(())
         judge = judge._replace(parts=output_parts(self.graph, reference.model.entry))
         job = scoring_job(feed.dataset, reference, list(map(feed.into, models)), judge, self.where)
         return execute(job, self.where, progress)

@@ -9,13 +9,13 @@ from calispan.pipeline.jobs.plan import plan
 from calispan.pipeline.jobs.quantize.feeds import Feed
 from calispan.pipeline.jobs.quantize.trials import Trials
 from calispan.tasks.backends import FORMATS, backend_for, derived
-from calispan.tasks.core.edits import EQUALISED
-from calispan.tasks.core.model import Model
 from calispan.tasks.core.recipe import Recipe
 from calispan.tasks.core.runs import concatenate
 from calispan.tasks.formats import ranges_json
+from calispan.tasks.graph.edits import EQUALISED
 from calispan.tasks.methods import MinMax
 from calispan.tasks.methods.estimate import estimate
+from calispan.tasks.models.model import Model
 
 
 def tuned_float_paths(model: Model, path: Path) -> list[Path]:

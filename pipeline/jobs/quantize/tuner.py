@@ -11,11 +11,6 @@ from calispan.pipeline.execution.executor import execute
 from calispan.pipeline.execution.job import Job
 from calispan.pipeline.execution.schedulers import Scheduler
 from calispan.tasks.backends import backend_for
-from calispan.tasks.chunk.rounding import ToRound, round_chunk, roundings
-from calispan.tasks.core.edits import Edits, LayerEdit
-from calispan.tasks.core.graph import Graph, Kind
-from calispan.tasks.core.layers import Tunable, tunable_layers, twins
-from calispan.tasks.core.model import Loaded
 from calispan.tasks.core.recipe import (
     BIAS_CORRECTION,
     EQUALISING,
@@ -26,12 +21,17 @@ from calispan.tasks.core.recipe import (
     Recipe,
 )
 from calispan.tasks.core.runs import Channels, Runs
+from calispan.tasks.graph import Graph, Kind
+from calispan.tasks.graph.edits import Edits, LayerEdit
+from calispan.tasks.graph.layers import Tunable, tunable_layers, twins
+from calispan.tasks.models.model import Loaded
 from calispan.tasks.passes.equalising import Equalising, equalising
 from calispan.tasks.passes.rescaling import Rescaling
 from calispan.tasks.passes.rotating import rotations
 from calispan.tasks.passes.rounding import OnGrid, Rounding
 from calispan.tasks.passes.selection import worth_quantizing
 from calispan.tasks.passes.smoothing import Smoothing, smoothings
+from calispan.tasks.work.rounding import ToRound, round_chunk, roundings
 
 STATISTICS = ("per_channel", "rotated_channels", "gram")
 

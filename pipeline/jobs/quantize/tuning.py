@@ -7,7 +7,6 @@ from dataclasses import dataclass, field, replace
 from calispan.pipeline.jobs.quantize.recipes import with_ranges
 from calispan.pipeline.jobs.quantize.request import Request
 from calispan.pipeline.jobs.quantize.trials import Trial, Trials, merit
-from calispan.tasks.core.errors import log
 from calispan.tasks.core.ranges import Ranges
 from calispan.tasks.core.recipe import (
     BIAS_CORRECTION,
@@ -19,8 +18,9 @@ from calispan.tasks.core.recipe import (
     STEPS,
     Recipe,
 )
-from calispan.tasks.core.text_table import Row
 from calispan.tasks.methods import LeastError, MinMax
+from calispan.tasks.support.errors import log
+from calispan.tasks.support.text_table import Row
 
 # Steps cure much of what clipping does, and clipping costs more on unseen data than held-out
 # samples show. So harsher methods are tuned only where they lead by this much, as with bad samples.

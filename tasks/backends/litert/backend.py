@@ -9,12 +9,12 @@ from calispan.tasks.backends.litert.graph import read_graph as read_graph
 from calispan.tasks.backends.litert.preparing import edit as edit
 from calispan.tasks.backends.litert.preparing import prepare as prepare
 from calispan.tasks.backends.protocol import Built, Probes, Session
-from calispan.tasks.core.edits import Edits
-from calispan.tasks.core.errors import CalispanError, require
-from calispan.tasks.core.graph import Operator
-from calispan.tasks.core.model import Loaded, Model
 from calispan.tasks.core.ranges import Ranges, check_usable
 from calispan.tasks.core.recipe import UINT8_IS_FOR_CIRCLE, Recipe
+from calispan.tasks.graph import Operator
+from calispan.tasks.graph.edits import Edits
+from calispan.tasks.models.model import Loaded, Model
+from calispan.tasks.support.errors import CalispanError, require
 
 MAY_ABORT = INTEGER_ENDS = BUILDS_IN_PYTHON = True
 WHY_PASSED_OVER = "the quantizer has no such integer form of it"

@@ -6,8 +6,8 @@ from collections import Counter
 import numpy as np
 from numpy.typing import NDArray
 
-from calispan.tasks.core.errors import CalispanError, listing
 from calispan.tasks.core.ranges import Ranges, by_name
+from calispan.tasks.support.errors import CalispanError, listing
 
 
 def encode(ranges: Ranges) -> bytes:

@@ -9,7 +9,7 @@ from calispan.tasks.backends.litert.editor import GraphEditor
 from calispan.tasks.backends.litert.flatbuffer import Op, text
 from calispan.tasks.backends.litert.subgraphs import observed_subgraphs
 from calispan.tasks.backends.protocol import FloatView
-from calispan.tasks.core.model import Loaded
+from calispan.tasks.models.model import Loaded
 
 
 def float_view(loaded: Loaded, float_inputs: Collection[int], names: Collection[str]) -> FloatView:

@@ -19,10 +19,10 @@ from calispan.tasks.backends.litert.subgraphs import (
     observed_subgraphs,
     reachable,
 )
-from calispan.tasks.backends.weight_files import digest_with, weight_files
-from calispan.tasks.core.errors import CalispanError, listing
-from calispan.tasks.core.model import Model, Signature
-from calispan.tasks.core.tensors import InputSpec, Tensor, TensorKey
+from calispan.tasks.graph.tensors import InputSpec, Tensor, TensorKey
+from calispan.tasks.models.model import Model, Signature
+from calispan.tasks.models.weight_files import digest_with, weight_files
+from calispan.tasks.support.errors import CalispanError, listing
 
 FLOAT_TYPES = (Type.FLOAT32, Type.FLOAT16, Type.FLOAT64)
 _TABLES = {Op.GATHER: 0, Op.EMBEDDING_LOOKUP: 1}

@@ -15,8 +15,8 @@ from calispan.tasks.backends.litert.subgraphs import (
     observed_subgraphs,
 )
 from calispan.tasks.backends.litert.weights import load_tree
-from calispan.tasks.core.graph import Graph, Kind, Layer, Operator, Scope, TensorType, Window
-from calispan.tasks.core.model import Loaded
+from calispan.tasks.graph import Graph, Kind, Layer, Operator, Scope, TensorType, Window
+from calispan.tasks.models.model import Loaded
 
 _NAMES = {
     Kind.CONVOLUTION: "CONV_2D DEPTHWISE_CONV_2D TRANSPOSE_CONV CONV_3D CONV_3D_TRANSPOSE",

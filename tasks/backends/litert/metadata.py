@@ -10,7 +10,7 @@ from typing import Any
 from flatbuffers import number_types
 from flatbuffers.table import Table
 
-from calispan.tasks.core.model import Pixels
+from calispan.tasks.models.model import Pixels
 
 _SUBGRAPHS, _INPUTS, _PROCESS_UNITS = 3, 2, 4
 _OPTIONS_TYPE, _OPTIONS, _NORMALIZATION = 0, 1, 1

@@ -8,7 +8,7 @@ from ai_edge_litert import schema_py_generated as schema
 from calispan.tasks.backends.litert.flatbuffer import opcode, operator_name, schema_class
 from calispan.tasks.backends.litert.lowering import LOWERINGS, limitation
 from calispan.tasks.backends.litert.weights import CIRCLE_TYPES
-from calispan.tasks.core.errors import listing
+from calispan.tasks.support.errors import listing
 
 Activation = schema.ActivationFunctionType
 

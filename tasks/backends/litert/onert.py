@@ -3,9 +3,9 @@
 from calispan.tasks.backends.litert import flatbuffer
 from calispan.tasks.backends.litert.editor import GraphEditor
 from calispan.tasks.backends.litert.flatbuffer import Op, Type, grid_of, opcode, operator_name
-from calispan.tasks.core.errors import listing
 from calispan.tasks.core.grid import Grid
-from calispan.tasks.core.model import Loaded
+from calispan.tasks.models.model import Loaded
+from calispan.tasks.support.errors import listing
 
 _IN_FLOAT_ONLY = {"DIV", "PACK", "RELU", "STRIDED_SLICE"}
 _LACKING = {

@@ -6,15 +6,15 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from calispan.tasks.backends.litert import flatbuffer
+from calispan.tasks.backends.litert.apply_edits import edited, mark_rescaled
 from calispan.tasks.backends.litert.attachments import with_attachments_of
-from calispan.tasks.backends.litert.editing import edited, mark_rescaled
 from calispan.tasks.backends.litert.editor import GraphEditor
 from calispan.tasks.backends.litert.flatbuffer import Op, Type, constant_value, opcode
 from calispan.tasks.backends.litert.inlining import inline_composites, push_constants
 from calispan.tasks.backends.litert.running_copy import make_plain
 from calispan.tasks.backends.litert.weights import load_tree
-from calispan.tasks.core.edits import Edits
-from calispan.tasks.core.model import Loaded
+from calispan.tasks.graph.edits import Edits
+from calispan.tasks.models.model import Loaded
 
 # These list operators or tensors by position, and so no longer hold once any is added.
 _BY_POSITION = (

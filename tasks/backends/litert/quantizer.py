@@ -13,27 +13,30 @@ import numpy as np
 from ai_edge_quantizer import qtyping, quantizer
 
 from calispan.tasks.backends.litert import flatbuffer
+from calispan.tasks.backends.litert.apply_edits import edited, mark_rescaled
 from calispan.tasks.backends.litert.attachments import with_attachments_of
+from calispan.tasks.backends.litert.circle_operators import (
+    hide_circle_operators,
+    restore_circle_operators,
+)
 from calispan.tasks.backends.litert.describe import FLOAT_TYPES
-from calispan.tasks.backends.litert.disguise import hide_circle_operators, restore_circle_operators
-from calispan.tasks.backends.litert.editing import edited, mark_rescaled
 from calispan.tasks.backends.litert.editor import GraphEditor
-from calispan.tasks.backends.litert.ends import set_ends
 from calispan.tasks.backends.litert.finer_forms import global_pools_to_means
 from calispan.tasks.backends.litert.flatbuffer import grid_of, text
 from calispan.tasks.backends.litert.graph import graph_of
 from calispan.tasks.backends.litert.greeting import without_greeting
+from calispan.tasks.backends.litert.io_types import set_ends
 from calispan.tasks.backends.litert.onert import reroute_quantizing
 from calispan.tasks.backends.litert.preparing import tidy
 from calispan.tasks.backends.litert.recurrent import quantize_cell
 from calispan.tasks.backends.litert.unsigned import make_unsigned
 from calispan.tasks.backends.litert.versions import set_versions
 from calispan.tasks.backends.protocol import Built
-from calispan.tasks.core.edits import Edits
-from calispan.tasks.core.graph import Graph, Operator
 from calispan.tasks.core.grid import Grid, fitting_bias, round_weights, storable, weight_scales
-from calispan.tasks.core.model import Loaded
 from calispan.tasks.core.recipe import FLOAT, SELECTION, Recipe
+from calispan.tasks.graph import Graph, Operator
+from calispan.tasks.graph.edits import Edits
+from calispan.tasks.models.model import Loaded
 
 _LONGEST_SCOPE = 1000  # It cuts longer ones off.
 _quantizing = threading.Lock()

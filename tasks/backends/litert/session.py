@@ -26,8 +26,8 @@ from calispan.tasks.backends.litert.subgraphs import (
 from calispan.tasks.backends.litert.weights import load_tree
 from calispan.tasks.backends.protocol import Enter, Probes
 from calispan.tasks.backends.reductions import is_tame
-from calispan.tasks.core.model import Loaded
 from calispan.tasks.core.statistic import Repeats
+from calispan.tasks.models.model import Loaded
 
 # State that `reset_all_variables` does not reach. Only a new interpreter forgets it.
 _HIDDEN_STATE = {Op.ASSIGN_VARIABLE, Op.RANDOM_UNIFORM, Op.RANDOM_STANDARD_NORMAL, Op.MULTINOMIAL}

@@ -7,8 +7,8 @@ import numpy as np
 
 from calispan.tasks.backends.litert.flatbuffer import DTYPES, Op, ints, opcode, operator_name, text
 from calispan.tasks.backends.protocol import Enter
-from calispan.tasks.core.model import Subgraph
-from calispan.tasks.core.tensors import TensorKey
+from calispan.tasks.graph.tensors import TensorKey
+from calispan.tasks.models.model import Subgraph
 
 LOOPS = (Op.WHILE, Op.STABLEHLO_WHILE)
 CALLS = (*LOOPS, Op.IF, Op.STABLEHLO_CASE, Op.STABLEHLO_COMPOSITE)

@@ -13,10 +13,10 @@ from calispan.tasks.backends.litert.flatbuffer import (
     opcode,
     text,
 )
-from calispan.tasks.core.graph import Graph, Kind, Operator
 from calispan.tasks.core.grid import Grid, grid_for
 from calispan.tasks.core.recipe import Recipe
 from calispan.tasks.core.scales import unsigned_grid, unsigned_steps
+from calispan.tasks.graph import Graph, Kind, Operator
 
 _FIXED = {
     Op.SOFTMAX: Grid("uint8", 1 / 255, 0),

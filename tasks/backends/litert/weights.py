@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 from calispan.tasks.backends.litert import flatbuffer
 from calispan.tasks.backends.litert.editor import GraphEditor
 from calispan.tasks.backends.litert.flatbuffer import DTYPES, Op, Type, ints, is_constant, opcode
-from calispan.tasks.core.errors import CalispanError, file_errors
 from calispan.tasks.core.grid import along
-from calispan.tasks.core.model import Loaded
+from calispan.tasks.models.model import Loaded
 from calispan.tasks.storage.paths import read_range
+from calispan.tasks.support.errors import CalispanError, file_errors
 
 _CIRCLE_UINT4, _SHUFFLED_16X1 = -1, 127
 # Each type's bits, and whether it is signed. The first value is in a byte's lowest bits.

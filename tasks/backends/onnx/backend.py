@@ -13,12 +13,12 @@ from calispan.tasks.backends.onnx.defaults import without_defaults as without_de
 from calispan.tasks.backends.onnx.describe import describe as describe
 from calispan.tasks.backends.onnx.session import OnnxSession
 from calispan.tasks.backends.protocol import Built, FloatView, Probes, Session
-from calispan.tasks.core.edits import Edits
-from calispan.tasks.core.errors import CalispanError, require
-from calispan.tasks.core.graph import Graph, Operator
-from calispan.tasks.core.model import Loaded, Model
 from calispan.tasks.core.ranges import Ranges
 from calispan.tasks.core.recipe import UINT8_IS_FOR_CIRCLE, Recipe
+from calispan.tasks.graph import Graph, Operator
+from calispan.tasks.graph.edits import Edits
+from calispan.tasks.models.model import Loaded, Model
+from calispan.tasks.support.errors import CalispanError, require
 
 MAY_ABORT = INTEGER_ENDS = BUILDS_IN_PYTHON = False
 WHY_PASSED_OVER = "it only picks among float values, or has no integer kernel in this form"
@@ -79,9 +79,9 @@ def prepare(loaded: Loaded, dtype: str) -> bytes:
 
 
 def edit(prepared: Loaded, edits: Edits) -> bytes:
-    from calispan.tasks.backends.onnx import editing
+    from calispan.tasks.backends.onnx import apply_edits
 
-    return editing.edit(prepared, edits)
+    return apply_edits.edit(prepared, edits)
 
 
 def quantizes(operator: Operator) -> bool:

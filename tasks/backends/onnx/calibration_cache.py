@@ -4,10 +4,10 @@ import numpy as np
 from numpy.typing import NDArray
 from onnxruntime.quantization import calibrate, registry
 
-from calispan.tasks.core.errors import warn
-from calispan.tasks.core.graph import Graph
 from calispan.tasks.core.ranges import Ranges, by_name, check_usable, unusable
+from calispan.tasks.graph import Graph
 from calispan.tasks.storage.scratch import Scratch
+from calispan.tasks.support.errors import warn
 
 
 def encode(ranges: Ranges) -> bytes:

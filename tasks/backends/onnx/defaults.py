@@ -5,8 +5,8 @@ from typing import Any
 
 from calispan.tasks.backends.onnx.external_data import take_in
 from calispan.tasks.backends.onnx.protos import parse
-from calispan.tasks.core.errors import file_errors
-from calispan.tasks.core.model import Model
+from calispan.tasks.models.model import Model
+from calispan.tasks.support.errors import file_errors
 
 _OVERRIDABLE_FROM_IR = 4  # Before, every initializer had to be listed as an input.
 

@@ -13,10 +13,10 @@ from calispan.tasks.backends.onnx.inference import FLOATS, infer_types
 from calispan.tasks.backends.onnx.layout import nested
 from calispan.tasks.backends.onnx.protos import lay_out
 from calispan.tasks.backends.onnx.skeleton import OWN_FILE, skeleton
-from calispan.tasks.backends.weight_files import digest_with, weight_files
-from calispan.tasks.core.errors import listing
-from calispan.tasks.core.model import Model, Pixels, Subgraph
-from calispan.tasks.core.tensors import InputSpec, Tensor
+from calispan.tasks.graph.tensors import InputSpec, Tensor
+from calispan.tasks.models.model import Model, Pixels, Subgraph
+from calispan.tasks.models.weight_files import digest_with, weight_files
+from calispan.tasks.support.errors import listing
 
 _QUANTIZING = ("QuantizeLinear", "DynamicQuantize", "QLinear", "ConvInteger", "MatMulInteger")
 _PIXEL_RANGES = {

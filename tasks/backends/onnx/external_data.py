@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from calispan.tasks.backends.onnx.skeleton import OWN_FILE
-from calispan.tasks.core.errors import file_errors
 from calispan.tasks.storage.paths import is_remote, read_range
+from calispan.tasks.support.errors import file_errors
 
 
 def locations(proto: Any) -> list[Any]:

@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 
 from calispan.tasks.backends.onnx.ir_models import infer_shapes, names_by_key, read_model
 from calispan.tasks.backends.onnx.layout import is_call
-from calispan.tasks.core.graph import Graph, Kind, Layer, Operator, Scope, TensorType, Window
-from calispan.tasks.core.lazy import Lazy
-from calispan.tasks.core.model import Loaded, Model
+from calispan.tasks.graph import Graph, Kind, Layer, Operator, Scope, TensorType, Window
+from calispan.tasks.models.model import Loaded, Model
+from calispan.tasks.support.lazy import Lazy
 
 _NAMES = {
     Kind.CONVOLUTION: "Conv ConvTranspose",

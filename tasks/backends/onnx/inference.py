@@ -11,7 +11,7 @@ from calispan.tasks.backends.onnx.calls import inputs_of, standalone
 from calispan.tasks.backends.onnx.engine import start_session
 from calispan.tasks.backends.onnx.layout import Layout, nested
 from calispan.tasks.backends.onnx.protos import lay_out, parse, runnable
-from calispan.tasks.core.errors import CalispanError
+from calispan.tasks.support.errors import CalispanError
 
 FLOATS: dict[int, str] = {
     TensorProto.FLOAT: "float32",

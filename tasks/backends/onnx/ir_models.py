@@ -9,8 +9,8 @@ from onnx_ir.passes.common import ShapeInferencePass
 from calispan.tasks.backends.onnx.external_data import follow_links
 from calispan.tasks.backends.onnx.protos import lay_out, on_opset, runnable
 from calispan.tasks.backends.onnx.skeleton import own_extent, skeleton
-from calispan.tasks.core.model import Loaded
-from calispan.tasks.core.tensors import TensorKey
+from calispan.tasks.graph.tensors import TensorKey
+from calispan.tasks.models.model import Loaded
 
 _NAMES_BY_KEY, _MAPS = "calispan_names", "calispan_maps"
 

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from onnx import helper
 
-from calispan.tasks.core.tensors import TensorKey
+from calispan.tasks.graph.tensors import TensorKey
 
 _CALLS = ("If", "Loop", "Scan", "SequenceMap")
 _SCAN_WITHOUT_BATCH = 9  # The first operator set in which it has no batch axis.

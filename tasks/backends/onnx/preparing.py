@@ -3,7 +3,7 @@
 from calispan.tasks.backends.onnx.engine import runtime_errors
 from calispan.tasks.backends.onnx.external_data import take_in
 from calispan.tasks.backends.onnx.protos import lay_out, on_opset, parse
-from calispan.tasks.core.model import Loaded
+from calispan.tasks.models.model import Loaded
 
 # The first operator sets with scales per channel, with float16 scales, and with int16.
 _PER_CHANNEL_OPSET, _FLOAT16_OPSET, INT16_OPSET = 13, 19, 21

@@ -7,7 +7,7 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from calispan.tasks.backends.onnx.layout import Layout, opset_of
-from calispan.tasks.core.errors import CalispanError
+from calispan.tasks.support.errors import CalispanError
 
 _OLDEST_RUNNABLE_OPSET = 7
 

@@ -11,7 +11,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from calispan.tasks.backends.onnx.editing import Editor
+from calispan.tasks.backends.onnx.apply_edits import Editor
 from calispan.tasks.backends.onnx.fused_forms import (
     RUNTIME_DOMAIN,
     as_dynamic_lstm,
@@ -22,8 +22,6 @@ from calispan.tasks.backends.onnx.graph import graph_of
 from calispan.tasks.backends.onnx.ir_models import read_model, serialised
 from calispan.tasks.backends.onnx.preparing import INT16_OPSET
 from calispan.tasks.backends.protocol import Built
-from calispan.tasks.core.edits import Edits
-from calispan.tasks.core.graph import Graph, Kind, Layer, Operator
 from calispan.tasks.core.grid import (
     Grid,
     fitting_bias,
@@ -32,8 +30,10 @@ from calispan.tasks.core.grid import (
     storable,
     weight_scales,
 )
-from calispan.tasks.core.model import Loaded
 from calispan.tasks.core.recipe import FLOAT, SELECTION, Recipe
+from calispan.tasks.graph import Graph, Kind, Layer, Operator
+from calispan.tasks.graph.edits import Edits
+from calispan.tasks.models.model import Loaded
 
 # These only pick or move values, so their results stay on their input's grid.
 _SAME_GRID = {

@@ -30,8 +30,8 @@ from calispan.tasks.backends.onnx.protos import lay_out, parse, runnable
 from calispan.tasks.backends.onnx.skeleton import OWN_FILE, own_extent, skeleton
 from calispan.tasks.backends.protocol import Enter, Probes
 from calispan.tasks.backends.reductions import is_tame
-from calispan.tasks.core.model import Loaded
 from calispan.tasks.core.statistic import Repeats
+from calispan.tasks.models.model import Loaded
 
 
 class _RunningCopy:

@@ -8,10 +8,10 @@ import pytest
 import calispan
 from calispan.tasks.backends import backend_for, derived, open_session, read_graph, with_content
 from calispan.tasks.backends.protocol import Probes
-from calispan.tasks.chunk import probe
-from calispan.tasks.core.edits import Edits
-from calispan.tasks.core.graph import Kind
 from calispan.tasks.core.recipe import Decision, Recipe
+from calispan.tasks.graph import Kind
+from calispan.tasks.graph.edits import Edits
+from calispan.tasks.inference import probe
 from tests import models
 from tests.helpers import FLT_MAX, entries, f32, random_samples, warned, write_dataset
 from tests.references import one_minmax, parse_ommd

@@ -4,7 +4,7 @@ import numpy as np
 
 import calispan
 from calispan.tasks.backends import read_graph, with_content
-from calispan.tasks.core.channel_axes import channel_axes
+from calispan.tasks.graph.channel_axes import channel_axes
 from tests import models
 
 

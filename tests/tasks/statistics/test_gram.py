@@ -7,7 +7,7 @@ import calispan
 from calispan.pipeline.execution.executor import execute
 from calispan.pipeline.execution.local import Local
 from calispan.tasks.backends import read_graph, with_content
-from calispan.tasks.core.layers import tunable_layers
+from calispan.tasks.graph.layers import tunable_layers
 from calispan.tasks.statistics.gram import WIDEST_BLOCK, Gram
 from tests.deployed import infer
 from tests.helpers import random_samples

@@ -1,0 +1,95 @@
+"""Make edits to a float .tflite or .circle model."""
+
+import math
+from typing import Any
+
+import numpy as np
+from ai_edge_litert import schema_py_generated as schema
+
+from calispan.tasks.backends.litert import flatbuffer
+from calispan.tasks.backends.litert.editor import GraphEditor
+from calispan.tasks.backends.litert.flatbuffer import Op, Type, constant_value, text
+from calispan.tasks.graph.edits import EQUALISED, Edits, InputEdit, LayerEdit
+from calispan.tasks.graph.rotation import hadamard
+from calispan.tasks.models.model import Loaded
+
+_DATA, _WEIGHTS, _BIAS = range(3)  # Of every layer that passes can tune.
+
+
+def edited(prepared: Loaded, edits: Edits) -> Any:
+    tree = flatbuffer.parse(prepared.content, prepared.model.label)
+    for editor in GraphEditor.of_all(tree):
+        _edit(editor, edits)
+    return tree
+
+
+def _edit(editor: GraphEditor, edits: Edits) -> None:
+    graph, smoothed = editor.graph, {}
+    for operator in editor.take_operators():
+        outputs = [text(graph.tensors[index].name) for index in operator.outputs]
+        name = next(iter(outputs), "")
+        if outputs and all(output in edits.constants for output in outputs):
+            for index, output in zip(operator.outputs, outputs, strict=True):
+                _fill(editor, index, edits.constants[output])
+            continue
+        source = text(graph.tensors[operator.inputs[_DATA]].name) if operator.inputs else ""
+        if source in edits.inputs and name in edits.inputs[source].readers:
+            if source not in smoothed:
+                smoothed[source] = _smooth(editor, operator.inputs[_DATA], edits.inputs[source])
+            operator.inputs[_DATA] = smoothed[source]
+        if name in edits.layers:
+            _edit_layer(editor, operator, name, edits.layers[name])
+        graph.operators.append(operator)
+    if edits.constants:
+        editor.drop_unread_operators()
+
+
+def mark_rescaled(tree: Any, edits: Edits) -> None:
+    for tensor in (tensor for graph in tree.subgraphs for tensor in graph.tensors):
+        if text(tensor.name) in edits.rescaled:
+            tensor.name += EQUALISED.encode()
+
+
+def _fill(editor: GraphEditor, index: int, values: Any) -> None:
+    tensor = editor.graph.tensors[index]
+    editor.fill(index, values.astype(flatbuffer.DTYPES[tensor.type]))
+    tensor.shape, tensor.sparsity = list(values.shape), None
+
+
+def _smooth(editor: GraphEditor, index: int, edit: InputEdit) -> int:
+    source = _rotate(editor, index, edit.rotation) if edit.rotation else index
+    result = editor.twin(index, "float32")
+    editor.operator(Op.MUL, [source, editor.constant(edit.scale)], [result], schema.MulOptionsT())
+    if edit.offset is not None:
+        inputs, result = [result, editor.constant(edit.offset)], editor.twin(index, "float32")
+        editor.operator(Op.ADD, inputs, [result], schema.AddOptionsT())
+    editor.graph.tensors[result].name = editor.graph.tensors[index].name + edit.suffix.encode()
+    return result
+
+
+def _rotate(editor: GraphEditor, index: int, size: int) -> int:
+    tensor = editor.graph.tensors[index]
+    rows = [math.prod(tensor.shape) // size, size]
+    groups = editor.apply(Op.RESHAPE, [index, editor.constant([-1, size], np.int32)], rows)
+    inputs = [groups, editor.constant(hadamard(size)), editor.constant(np.zeros(size))]
+    mixed = editor.apply(Op.FULLY_CONNECTED, inputs, rows, schema.FullyConnectedOptionsT())
+    if -1 in flatbuffer.ints(tensor.shapeSignature):
+        shape = editor.tensor([len(tensor.shape)], Type.INT32)
+        editor.operator(Op.SHAPE, [index], [shape], schema.ShapeOptionsT(Type.INT32))
+    else:
+        shape = editor.constant(tensor.shape, np.int32)
+    result = editor.twin(index, "float32")
+    editor.operator(Op.RESHAPE, [mixed, shape], [result])
+    return result
+
+
+def _edit_layer(editor: GraphEditor, operator: Any, name: str, edit: LayerEdit) -> None:
+    """Into new tensors, since other layers may share the old ones."""
+    tensors = editor.graph.tensors
+    operator.inputs += [-1] * (_BIAS + 1 - len(operator.inputs))
+    stored = np.asarray(constant_value(editor.tree, tensors[operator.inputs[_WEIGHTS]]))
+    weights = edit.weights(stored) if edit.weights else None
+    for position, part, values in ((_WEIGHTS, "weights", weights), (_BIAS, "bias", edit.bias)):
+        if values is not None:
+            operator.inputs[position] = editor.constant(values)
+            tensors[-1].name = f"{name[:200]}/{part}".encode()

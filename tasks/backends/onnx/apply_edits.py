@@ -1,0 +1,112 @@
+"""Make edits to a float ONNX model."""
+
+import io
+from functools import partial
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+from numpy.typing import NDArray
+from onnx_ir.passes.common import RemoveUnusedNodesPass
+
+from calispan.tasks.backends.onnx.ir_models import read_model, serialised
+from calispan.tasks.backends.onnx.nodes import Nodes
+from calispan.tasks.graph.edits import EQUALISED, Edits, InputEdit, LayerEdit
+from calispan.tasks.graph.rotation import hadamard
+from calispan.tasks.models.model import Loaded
+
+_DATA, _WEIGHTS, _BIAS = range(3)  # Of every layer that passes can tune.
+
+
+def edit(prepared: Loaded, edits: Edits) -> bytes:
+    """In pieces, one for each initializer, which protobuf joins as it reads them.
+
+    Serialising a whole model would hold it three times over.
+    """
+    model, content = Editor(read_model(prepared), edits).finished(), io.BytesIO()
+    stored = list(model.graph.initializers.values())
+    model.graph.initializers.clear()
+    content.write(serialised(model))
+    for value in stored:
+        assert value.const_value is not None
+        piece = onnx.ModelProto()
+        ir.serde.serialize_tensor_into(piece.graph.initializer.add(), value.const_value)
+        piece.graph.initializer[0].name = value.name or ""
+        content.write(piece.SerializeToString())
+    return content.getvalue()
+
+
+class Editor:
+    def __init__(self, model: ir.Model, edits: Edits) -> None:
+        self.model, self.nodes, self._edits = model, Nodes(model.graph), edits
+        self.biases: dict[ir.Node, NDArray[np.float32]] = {}
+        """Those still to add, since a MatMul has no input for one."""
+        values = ir.convenience.create_value_mapping(model.graph)
+        makers = {value.name: node for node in model.graph.all_nodes() for value in node.outputs}
+        for name, array in edits.constants.items():
+            old = values[name]
+            self.nodes.rename(old, f"{name}/replaced")
+            old.replace_all_uses_with(self.nodes.constant(name, array))
+        for name, smoothing in edits.inputs.items():
+            self._smooth(values[name], [makers[reader] for reader in smoothing.readers], smoothing)
+        for name, layer in edits.layers.items():
+            self._edit_layer(makers[name], name, layer)
+
+    def finished(self) -> ir.Model:
+        for node, bias in self.biases.items():
+            (product,) = node.outputs
+            with self.nodes.replacing(product, "product") as place:
+                added = self.nodes.constant(f"{product.name}/bias", bias)
+                place.result = self.nodes.add("Add", [product, added], "biased", place.before)
+        for value in (value for node in self.model.graph.all_nodes() for value in node.outputs):
+            if value.name in self._edits.rescaled:
+                self.nodes.rename(value, value.name + EQUALISED)
+        RemoveUnusedNodesPass()(self.model)
+        return self.model
+
+    def _smooth(self, value: ir.Value, readers: list[ir.Node], edit: InputEdit) -> None:
+        name, before = f"{value.name}{edit.suffix}", self.nodes.ahead_of(readers)
+        result = self._rotate(value, name, edit.rotation, before) if edit.rotation else value
+        steps = {"Mul": edit.scale} | ({} if edit.offset is None else {"Add": edit.offset})
+        for number, (op_type, values) in enumerate(steps.items(), 1):
+            inputs = [result, self.nodes.constant(f"{name}/{op_type}", values)]
+            result = self.nodes.add(
+                op_type, inputs, name if number == len(steps) else f"{name}/scaled", before
+            )
+            result.type, result.shape = ir.TensorType(ir.DataType.FLOAT), value.shape
+        for reader in readers:
+            reader.replace_input_with(_DATA, result)
+
+    def _rotate(self, value: ir.Value, name: str, size: int, before: ir.Node) -> ir.Value:
+        add = partial(self.nodes.add, before=before)
+        grouped = self.nodes.shared("rotation/shape", np.array([-1, size], np.int64))
+        groups = add("Reshape", [value, grouped], f"{name}/groups")
+        matrix = self.nodes.shared("rotation/hadamard", hadamard(size))
+        mixed = add("MatMul", [groups, matrix], f"{name}/mixed")
+        shape = add("Shape", [value], f"{name}/shape")
+        result = self.nodes.shaped(mixed, shape, value, f"{name}/joined", before)
+        result.type, result.shape = ir.TensorType(ir.DataType.FLOAT), value.shape
+        return result
+
+    def _edit_layer(self, node: ir.Node, name: str, edit: LayerEdit) -> None:
+        """Into new initializers, since other layers may share the old ones."""
+        weights = node.inputs[_WEIGHTS]
+        stored = None if weights is None else ir.convenience.get_const_tensor(weights)
+        if edit.weights and stored is not None:
+            made = ir.LazyTensor(
+                partial(_changed, stored, edit), stored.dtype, ir.Shape(stored.shape.numpy())
+            )
+            node.replace_input_with(_WEIGHTS, self.nodes.initializer(f"{name}/weights", made))
+        if edit.bias is not None and node.op_type == "MatMul":
+            self.biases[node] = edit.bias.astype(np.float32)
+        elif edit.bias is not None:
+            node.resize_inputs(_BIAS + 1)
+            node.replace_input_with(
+                _BIAS, self.nodes.constant(f"{name}/bias", edit.bias.astype(np.float32))
+            )
+
+
+def _changed(stored: Any, edit: LayerEdit) -> ir.Tensor[Any]:
+    assert edit.weights
+    return ir.Tensor(edit.weights(stored.numpy()))

@@ -1,0 +1,1 @@
+"""Running models: sessions, probes, and isolation from a runtime that crashes."""

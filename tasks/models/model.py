@@ -1,0 +1,144 @@
+"""Model: what calibration needs to know about a model file."""
+
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import NamedTuple
+
+from calispan.tasks.graph.tensors import InputSpec, Tensor
+from calispan.tasks.support.errors import CalispanError, listing, one_of, plural
+
+STREAM, RESET = STATES = ("stream", "reset")
+
+
+class Signature(NamedTuple):
+    """An entry point."""
+
+    name: str
+    subgraph: int
+    inputs: tuple[InputSpec, ...]
+    outputs: tuple[str, ...]
+
+
+class Subgraph(NamedTuple):
+    """One whose tensors are observed."""
+
+    number: int
+    role: str
+    """Such as "the body of op_3 (WHILE)"."""
+    entries: frozenset[int]
+    """The entry points' subgraphs that can reach it."""
+    host: int
+    """The subgraph that it runs as a part of. Only a function's call differs from its own."""
+
+    def __str__(self) -> str:
+        return f"subgraph {self.number} ({self.role})"
+
+
+class Pixels(NamedTuple):
+    """What a model's own metadata says about its images. Whatever it does not say is None."""
+
+    mean: tuple[float, ...] | None = None
+    std: tuple[float, ...] | None = None
+    channels: str | None = None
+
+
+@dataclass(frozen=True, repr=False)
+class Model:
+    """A model file's inputs and observable tensors. It holds no weights."""
+
+    label: str
+    path: Path
+    format: str
+    digest: str
+    """The file's SHA-256, extended by those of any weight files."""
+    file_digest: str
+    inputs: tuple[InputSpec, ...]
+    tensors: tuple[Tensor, ...]
+    outputs: tuple[str, ...]
+    operators: int
+    skipped: int
+    """How many inputs and operator outputs are not floats, and so are not observed."""
+    weight_files: tuple[Path, ...] = ()
+    copied_outputs: int = 0
+    """How many outputs repeat an input or another output."""
+    refusal: str = ""
+    """Why it cannot be calibrated, if it cannot."""
+    caveat: str = ""
+    """What a calibration leaves out, if anything."""
+    subgraphs: tuple[Subgraph, ...] = ()
+    """Empty if there is only the main graph."""
+    signatures: tuple[Signature, ...] = ()
+    signature: str = ""
+    """The one that `inputs` and `outputs` are of, if one was chosen."""
+    entry: int = 0
+    """The subgraph that samples enter by."""
+    pixels: Pixels = field(default_factory=Pixels)
+    stateful: frozenset[int] = frozenset()
+    """The entry points' subgraphs that keep values from one call to the next."""
+    state: str = ""
+    """One of `STATES`, if the user has said."""
+    optional_inputs: tuple[InputSpec, ...] = ()
+    """Those that have a default value, and count as constants."""
+    overridden: tuple[str, ...] = ()
+    """Those that have a default in the file, but are fed. They are the last of `inputs`."""
+
+    def entered_by(self, signature: str | None) -> "Model":
+        if not signature:
+            return self
+        for name, subgraph, inputs, outputs in self.signatures:
+            if name == signature:
+                return replace(self, signature=name, entry=subgraph, inputs=inputs, outputs=outputs)
+        names = listing((each.name for each in self.signatures), 20)
+        remedy = f"Choose from {names}." if names else "It has none, so leave the name out."
+        raise CalispanError(f"{self.label}: has no signature '{signature}'. {remedy}")
+
+    def with_state(self, state: str | None) -> "Model":
+        if not state:
+            return self
+        one_of("state", state, STATES)
+        if state == STREAM and not self.stateful:
+            raise CalispanError(
+                f"{self.label}: keeps no state of its own, so --state stream would do nothing. "
+                "Leave it out. State that enters as an input must be in the data."
+            )
+        return replace(self, state=state)
+
+    @property
+    def streams(self) -> bool:
+        """Whether each sample runs from the state that the one before it left."""
+        return self.state == STREAM and self.entry in self.stateful
+
+    def check_state(self) -> None:
+        if self.entry in self.stateful and not self.state:
+            raise CalispanError(
+                f"{self.label}: keeps state from one call to the next, and its ranges depend on "
+                "that. Add --state stream if the samples follow each other in time, or --state "
+                "reset if your program resets the model before each one."
+            )
+
+    def columns_of(self, subgraph: int) -> list[int]:
+        """The places in `tensors` that one run of that subgraph fills."""
+        hosted = {subgraph, *(each.number for each in self.subgraphs if each.host == subgraph)}
+        return [column for column, t in enumerate(self.tensors) if t.key.subgraph in hosted]
+
+    def check_calibratable(self) -> None:
+        if self.refusal:
+            raise CalispanError(f"{self.label}: {self.refusal}")
+        for position, spec in enumerate(self.inputs):
+            if spec.dtype.kind == "O":
+                raise CalispanError(
+                    f"{self.label}: input {position} is not numeric. Export it with numeric inputs."
+                )
+
+    def __repr__(self) -> str:
+        return (
+            f"<Model {self.label}: {self.format}, {plural(self.operators, 'operator')}, "
+            f"{plural(len(self.tensors), 'float tensor')}>"
+        )
+
+
+class Loaded(NamedTuple):
+    """A model with its bytes, which need not be in any file."""
+
+    model: Model
+    content: bytes

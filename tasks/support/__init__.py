@@ -1,0 +1,1 @@
+"""What any program needs: errors, interrupts, threads and tables. Nothing here knows models."""

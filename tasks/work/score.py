@@ -1,0 +1,175 @@
+"""The task that runs a float model and quantized ones on a chunk, and measures their errors."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from calispan.tasks.core.differences import difference, part_sums
+from calispan.tasks.core.scores import Scores, measure, score
+from calispan.tasks.core.statistic import Arrays
+from calispan.tasks.datasets.dataset import Dataset
+from calispan.tasks.graph.parts import Parts
+from calispan.tasks.inference.runner import Runner
+from calispan.tasks.inference.workbench import Workbench
+from calispan.tasks.models.model import Model
+from calispan.tasks.support.errors import CalispanError
+
+Metric = Callable[[int, list[NDArray[Any]]], float]
+
+
+class Criteria(NamedTuple):
+    """What outputs are scored by."""
+
+    parts: Sequence[Parts]
+    metric: Metric | None = None
+    metric_name: str = "metric"
+    chance: Metric | None = None
+    """What a model that knew nothing would get, where a gate depends on the metric."""
+
+
+def by_chance(metric: Metric, sample: int, outputs: list[NDArray[Any]]) -> float:
+    """The metric of outputs whose values have been shuffled and shrunk, or else changed."""
+    random = np.random.default_rng(sample)
+
+    def scrambled(values: NDArray[Any]) -> NDArray[Any]:
+        if values.size == 1:
+            return np.asarray(1 - values if 0 <= values.item() <= 1 else -values, values.dtype)
+        mixed = random.permutation(values.ravel()).reshape(values.shape)
+        return mixed / 2 if values.dtype.kind == "f" else mixed
+
+    try:
+        return float(metric(sample, list(map(scrambled, outputs))))
+    except Exception:  # It is the user's own code, and need not take such outputs.
+        return np.nan
+
+
+def output_errors(
+    reference: Model,
+    models: Sequence[Model],
+    criteria: Criteria,
+    bench: Workbench,
+    rows: range,
+    chunk: Dataset,
+) -> Arrays:
+    """Arrays by sample, under each model's number. Or "failure/<number>", which says why not."""
+    found: dict[str, list[Any]] = defaultdict(list)
+    with ExitStack() as stack:
+        exact = stack.enter_context(
+            _borrowed(bench, reference, reference, _varying(reference, criteria))
+        )
+        runners: dict[int, Runner] = {}
+        for index, sample, counts in chunk.in_order():
+            wanted = exact.run(chunk, index, sample.tensors).outputs()
+            outputs = {}
+            for n, model in enumerate(models):
+                try:
+                    if f"failure/{n}" not in found:
+                        if n not in runners:
+                            runners[n] = stack.enter_context(_borrowed(bench, model, reference))
+                        runners[n].run(chunk, index, sample.tensors)
+                        outputs[n] = runners[n].outputs
+                except CalispanError as error:
+                    found[f"failure/{n}"].append(str(error))
+            if counts:
+                for name, value in _measures(criteria, index, exact, wanted, outputs):
+                    found[name].append(value)
+    return {name: np.array(values) for name, values in found.items()}
+
+
+def _measures(
+    criteria: Criteria,
+    index: int,
+    exact: Runner,
+    wanted: list[NDArray[Any]],
+    models: Mapping[int, Callable[[], list[NDArray[Any]]]],
+) -> Iterator[tuple[str, Any]]:
+    members = [
+        parts.members(values.shape, partial(_shape, exact, parts))
+        for parts, values in zip(criteria.parts, wanted, strict=True)
+    ]
+    if criteria.metric:
+        yield "metric", _measured(criteria.metric, index, wanted)
+        yield "chance", _measured(criteria.chance, index, wanted) if criteria.chance else np.nan
+    for n, read in models.items():
+        outputs = read()
+        errors = list(map(difference, wanted, outputs))
+        yield f"errors/{n}", errors
+        for i, parts in enumerate(criteria.parts):
+            sums = part_sums(wanted[i], outputs[i], errors[i], members[i], len(parts.labels))
+            yield f"parts/{n}/{i}", sums
+        if criteria.metric:
+            usable = not any(error.misshapen for error in errors)
+            yield f"metric/{n}", _measured(criteria.metric, index, outputs) if usable else np.nan
+
+
+def output_scores(
+    criteria: Criteria, models: int, parts: Iterable[Arrays]
+) -> list[Scores | CalispanError]:
+    whole = concatenated(parts)
+
+    def scores(n: int) -> Scores | CalispanError:
+        if f"failure/{n}" in whole:
+            return CalispanError(str(whole[f"failure/{n}"][0]))
+        values = (whole[name] for name in ("metric", f"metric/{n}", "chance"))
+        metric = measure(criteria.metric_name, *values) if criteria.metric else None
+        sums = [whole[f"parts/{n}/{i}"] for i in range(len(criteria.parts))]
+        return score(whole[f"errors/{n}"], sums, criteria.parts, metric)
+
+    return list(map(scores, range(models)))
+
+
+def _measured(metric: Metric, sample: int, outputs: list[NDArray[Any]]) -> float:
+    return float(metric(int(sample), [values.copy() for values in outputs]))
+
+
+def _varying(reference: Model, criteria: Criteria) -> set[str]:
+    """The tensors whose shapes must be read in each run. Exposing them can cost speed."""
+    dynamic = any(None in spec.shape for spec in reference.inputs)
+    shapes = (item for parts in criteria.parts for item in parts.on_the_way.items())
+    return {name for name, shape in shapes if dynamic or shape is None or None in shape}
+
+
+def _shape(exact: Runner, parts: Parts, name: str) -> Any:
+    return exact.tensor(name).shape if name in exact.columns else parts.on_the_way[name]
+
+
+def tensor_errors(
+    reference: Model, model: Model, bench: Workbench, rows: range, chunk: Dataset
+) -> Arrays:
+    """Samples by the reference's tensors by (signal, noise); NaN where there is no match."""
+    names = [tensor.name for tensor in reference.tensors]
+    unique = {name for name, count in Counter(names).items() if name and count == 1}
+    errors = np.full((len(chunk), len(names), 2), np.nan)
+    with (
+        _borrowed(bench, reference, reference, unique) as exact,
+        _borrowed(bench, model, reference, unique) as runner,
+    ):
+        row = -1
+        for index, sample, counts in chunk.in_order():
+            for each in (exact, runner):
+                each.run(chunk, index, sample.tensors)
+            row += counts
+            for column, name in enumerate(names if counts else ()):
+                if runner.saw(name) and exact.saw(name):
+                    errors[row, column] = difference(exact.tensor(name), runner.tensor(name))[:2]
+    return {"errors": errors}
+
+
+def concatenated(parts: Iterable[Arrays]) -> Arrays:
+    pieces = defaultdict(list)
+    for part in parts:
+        for name, values in part.items():
+            pieces[name].append(values)
+    return {name: np.concatenate(each) for name, each in pieces.items()}
+
+
+def _borrowed(
+    bench: Workbench, model: Model, reference: Model, names: Collection[str] = ()
+) -> AbstractContextManager[Runner]:
+    build = partial(Runner, bench, model, reference, names)
+    return bench.borrowed((model.digest, model.entry, frozenset(names)), build, reference.streams)
