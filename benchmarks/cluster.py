@@ -73,7 +73,7 @@ def main():
         LocalCluster(n_workers=0, host="127.0.0.1", dashboard_address=None) as cluster,
         Client(cluster) as client,
         tempfile.TemporaryDirectory() as scratch,
-        mock.patch("calispan.pipeline.jobs.plan.record_chunk", partial(importable, seconds)),
+        mock.patch("calispan.pipeline.measuring.plan.record_chunk", partial(importable, seconds)),
     ):
         host = multiprocessing.get_context("spawn").Process(
             target=serve, args=(cluster.scheduler_address, arguments.workers)

@@ -15,6 +15,7 @@ from calispan.tasks.storage.paths import as_path
 from calispan.tasks.support.memory import collect_less_often
 from tests import models
 from tests.helpers import SECRET, missing, random_samples, write_dataset
+from tests.networks import Net
 
 settings.register_profile(
     "seeded",
@@ -42,6 +43,17 @@ def cnn(tmp_path):
 def calib(tmp_path):
     """37 samples for `cnn`."""
     return write_dataset(tmp_path / "calib.h5", random_samples(37, (1, 8, 8, 3)))
+
+
+@pytest.fixture(params=[".tflite", ".onnx"])
+def net(request):
+    return Net(request.param)
+
+
+@pytest.fixture
+def samples():
+    """For a `Net`."""
+    return random_samples(200, (1, 16))
 
 
 class Outcome(NamedTuple):

@@ -85,11 +85,11 @@ class ConvNet:
         """From samples with their channels last."""
         return np.moveaxis(samples, -1, 2) if self.suffix == ".onnx" else samples
 
-    def conv(self, x, name, channels=4, gain=1.0, depthwise=False):
+    def conv(self, x, name, channels=4, gain=1.0, depthwise=False, input_gain=1.0):
         """A kernel of 3 by 3, which keeps the size."""
         reads = 1 if depthwise else self.channels[x]
         weights = self.random.normal(0, (9 * reads) ** -0.5, (channels, 3, 3, reads))
-        weights = weights * np.reshape(gain, (-1, 1, 1, 1))
+        weights = weights * np.reshape(gain, (-1, 1, 1, 1)) * input_gain
         bias = self.random.normal(0, 0.1, channels) * gain
         self._weights |= {f"{name}.w": weights.transpose(0, 3, 1, 2), f"{name}.b": bias}
         attributes = {"pads": [1] * 4, "group": channels if depthwise else 1}

@@ -11,9 +11,9 @@ import click
 import calispan
 from calispan.pipeline.cli import options
 from calispan.pipeline.cli.console import print_json, print_line, print_table, print_top
-from calispan.tasks.core.recipe import DTYPES
 from calispan.tasks.methods import METHODS
 from calispan.tasks.support.errors import CheckFailedError, listing, plural
+from calispan.tasks.targets import DEFAULT_DTYPE, DTYPES, IO_TYPES
 
 _report_option = click.option(
     "--report", metavar="FILE.html", help="Also explain it in a web page."
@@ -56,7 +56,7 @@ def _goal_options(effect: str) -> options.Decorator:
 @click.option(
     "--dtype",
     type=options.choice(*DTYPES),
-    default="int8",
+    default=DEFAULT_DTYPE,
     help="The activations' type. uint8 is ONE's own scheme, for .circle.  [default: int8]",
 )
 @click.option(
@@ -76,7 +76,7 @@ def _goal_options(effect: str) -> options.Decorator:
 @click.option("--integer-only", is_flag=True, help="Leave no operator in float, or fail.")
 @click.option(
     "--io",
-    type=options.choice("int8", "uint8", "float32"),
+    type=options.choice(*IO_TYPES),
     help="The type of a .tflite's or .circle's inputs and outputs.  [default: that of --dtype]",
 )
 @click.option(

@@ -10,7 +10,8 @@ import click
 import calispan
 from calispan.pipeline.cli import options
 from calispan.pipeline.cli.console import print_line
-from calispan.tasks.methods import DTYPES, METHODS
+from calispan.tasks.methods import METHODS
+from calispan.tasks.schemes import ACTIVATIONS
 from calispan.tasks.support.errors import log, plural
 
 
@@ -24,7 +25,9 @@ from calispan.tasks.support.errors import log, plural
     help="percentile is over per-run extremes, not over all values.  [default: minmax]",
 )
 @options.method_options
-@click.option("--dtype", type=options.choice(*DTYPES), help="For mse and entropy.  [default: int8]")
+@click.option(
+    "--dtype", type=options.choice(*ACTIVATIONS), help="For mse and entropy.  [default: int8]"
+)
 @click.option(
     "--symmetric/--asymmetric", default=None, help="Likewise.  [default: symmetric for int16]"
 )

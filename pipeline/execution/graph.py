@@ -18,7 +18,7 @@ from calispan.tasks.backends import with_content
 from calispan.tasks.core.statistic import Arrays
 from calispan.tasks.formats.saved_parts import SavedParts
 from calispan.tasks.inference.workbench import Workbench
-from calispan.tasks.models.model import Loaded
+from calispan.tasks.models.files import ModelFiles
 from calispan.tasks.support.errors import CalispanError
 
 _MOST_WATCHED = 1000
@@ -47,9 +47,9 @@ class JobGraph:
         )
         self._bench = TaskRef(f"workbench-{self._token}")
         loaded = [
-            m if isinstance(m, Loaded) else with_content(m)
+            m if isinstance(m, ModelFiles) else with_content(m)
             for m in job.models
-            if send_files or isinstance(m, Loaded)
+            if send_files or isinstance(m, ModelFiles)
         ]
         contents = {each.model.file_digest: each.content for each in loaded}
         self.tasks[self._bench.key] = Task(self._bench.key, _Shared.of, job.work, saved, contents)

@@ -11,7 +11,8 @@ from calispan.tasks.core.statistic import Arrays
 from calispan.tasks.datasets.dataset import Dataset
 from calispan.tasks.datasets.source import BY_CONTENT, UNKNOWN_DATA, WEAK_DATA
 from calispan.tasks.inference.workbench import Workbench
-from calispan.tasks.models.model import Loaded, Model
+from calispan.tasks.models.files import ModelFiles
+from calispan.tasks.models.model import Model
 from calispan.tasks.support.errors import CalispanError, ResourceError
 
 Result = TypeVar("Result", covariant=True)
@@ -21,20 +22,23 @@ Fingerprint = Mapping[str, str]
 
 @dataclass(frozen=True, eq=False)
 class Job(Generic[Result]):
-    """Each chunk of rows gives a *part*: some named arrays. The functions must pickle."""
+    """Each chunk of rows gives a *part*, which must be named arrays if it is to be saved.
+
+    The functions must pickle.
+    """
 
     name: str
     activity: str
     """What the progress bar calls it."""
     rows: Dataset | Sequence[Any]
     chunk_size: int
-    work: Callable[[Workbench, range, Any], Arrays]
+    work: Callable[[Workbench, range, Any], Any]
     """From a chunk's places and its rows to its part."""
     merge: Callable[[Iterable[Arrays]], Arrays] | None
     """From consecutive parts to one. Without it, they stay apart."""
-    finish: Callable[[Iterable[Arrays]], Result]
+    finish: Callable[[Iterable[Any]], Result]
     """From the parts that are left, in order, to the result."""
-    models: Sequence[Model | Loaded] = ()
+    models: Sequence[Model | ModelFiles] = ()
     """Those that `work` gets from the workbench."""
     identity: str = ""
     """Names the tasks. Without it, they differ from those of every other job."""
@@ -49,8 +53,12 @@ class Job(Generic[Result]):
     def shared_paths(self) -> list[Path]:
         """What every worker must be able to see."""
         data = self.rows.source.shared_paths() if isinstance(self.rows, Dataset) else ()
-        weights = (path for m in self.models if isinstance(m, Model) for path in m.weight_files)
-        return [*islice(data, 1), *weights]
+        models = (m if isinstance(m, Model) else m.model for m in self.models)
+        return [*islice(data, 1), *(path for m in models for path in m.weight_files[:1])]
+
+
+def joined_lists(parts: Iterable[list[Any]]) -> list[Any]:
+    return [item for part in parts for item in part]
 
 
 def token_of(*values: object) -> str:

@@ -12,11 +12,11 @@ from calispan.pipeline.execution.executor import execute
 from calispan.pipeline.execution.job import entry_fingerprint, token_of
 from calispan.pipeline.execution.kept import Kept, open_kept
 from calispan.pipeline.execution.schedulers import Scheduler, open_scheduler
-from calispan.pipeline.jobs.inputs import open_inputs
-from calispan.pipeline.jobs.raised_layers import exception_rows, float_layer_rows
-from calispan.pipeline.jobs.scoring import criteria_for, ranking_job, scoring_job
-from calispan.pipeline.jobs.screening import without_bad_samples
-from calispan.pipeline.jobs.timing import measure_speed
+from calispan.pipeline.measuring.inputs import open_inputs
+from calispan.pipeline.measuring.raised_layers import exception_rows, float_layer_rows
+from calispan.pipeline.measuring.scoring import criteria_for, ranking_job, scoring_job
+from calispan.pipeline.measuring.screening import without_bad_samples
+from calispan.pipeline.measuring.timing import measure_speed
 from calispan.pipeline.publishing.outputs import PathArg, job_inputs
 from calispan.pipeline.publishing.publication import open_files
 from calispan.pipeline.report.account import Account, activations, target_flags
@@ -25,7 +25,6 @@ from calispan.pipeline.report.model_page import model_page
 from calispan.pipeline.report.page import check_page_name
 from calispan.tasks.backends import (
     ModelLike,
-    backend_for,
     load_model,
     overriding,
     prepare,
@@ -34,7 +33,6 @@ from calispan.tasks.backends import (
     with_content,
 )
 from calispan.tasks.core.goal import Goal
-from calispan.tasks.core.recipe import Recipe
 from calispan.tasks.core.scores import Scores, rank_tensors
 from calispan.tasks.datasets import DataLike
 from calispan.tasks.datasets.dataset import Dataset, unchanged
@@ -46,6 +44,7 @@ from calispan.tasks.models.model import Model
 from calispan.tasks.storage.paths import as_path
 from calispan.tasks.support.errors import CalispanError, plural
 from calispan.tasks.support.text_table import Row
+from calispan.tasks.targets.recipe import Recipe
 from calispan.tasks.work.score import Criteria, Metric
 
 
@@ -165,8 +164,9 @@ def compare(
             exceptions=_raised(model, quantized, followed) if report else (),
             shortfalls=shortfalls if goal.asks_more else goal.blind_spots(scores),
             target_flags=target_flags(followed) if followed else (),
+            can_be_finer=not followed or bool(followed.target.fallbacks),
         )
-        publish([model_page(account, as_path(x).absolute().parent) for x in paths])
+        publish({x: [model_page(account, x.absolute().parent)] for x in map(as_path, paths)})
     return Comparison(len(dataset), scores, tensors, account.size, shortfalls, account)
 
 
@@ -206,7 +206,6 @@ def _speed(model: Model, quantized: Model, dataset: Dataset) -> float:
 def _raised(model: Model, quantized: Model, recipe: Recipe | None) -> list[Row]:
     if not recipe:
         return float_layer_rows(*(read_graph(with_content(each)) for each in (model, quantized)))
-    graph = read_graph(prepare(model, recipe.dtype))
+    graph = read_graph(prepare(with_content(model), recipe.target.scheme))
     known = {name: x for name, x in recipe.operators.items() if name in graph.makers}
-    passed_over = backend_for(model.format).WHY_PASSED_OVER
-    return exception_rows(graph, replace(recipe, operators=known), passed_over)
+    return exception_rows(graph, replace(recipe, operators=known))

@@ -10,7 +10,7 @@ from calispan.pipeline.execution.drafts import open_draft
 from calispan.pipeline.execution.executor import execute
 from calispan.pipeline.execution.job import Job
 from calispan.pipeline.execution.schedulers import open_scheduler
-from calispan.pipeline.jobs.screening import without_bad_samples
+from calispan.pipeline.measuring.screening import without_bad_samples
 from calispan.pipeline.publishing.outputs import Output, PathArg, job_inputs, require_suffix
 from calispan.tasks.backends import ModelLike, load_model
 from calispan.tasks.core.statistic import Arrays

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from calispan.pipeline.jobs.inputs import open_inputs
+from calispan.pipeline.measuring.inputs import open_inputs
 from calispan.pipeline.publishing.outputs import PathArg, checked_output, job_inputs, require_suffix
 from calispan.pipeline.publishing.publish import publish_one
 from calispan.tasks.backends import ModelLike, with_content

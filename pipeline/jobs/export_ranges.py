@@ -11,11 +11,11 @@ from calispan.pipeline.publishing.publication import open_files
 from calispan.tasks.backends import (
     FORMATS,
     ModelLike,
-    backend_for,
     load_model,
     prepare,
     read_graph,
     with_content,
+    writer_for,
 )
 from calispan.tasks.core.ranges import Ranges, unusable
 from calispan.tasks.formats import ranges_json
@@ -23,11 +23,13 @@ from calispan.tasks.formats.matching import name_tensors
 from calispan.tasks.inference.rewrites import check_on_made_up_inputs
 from calispan.tasks.methods.carrying import with_added_tensors, with_symmetric_weights
 from calispan.tasks.methods.masks import with_stand_ins
-from calispan.tasks.models.model import Loaded, Model
+from calispan.tasks.models.files import ModelFiles
+from calispan.tasks.models.model import Model
 from calispan.tasks.models.subgraphs import subgraph_names, unentered_subgraphs
 from calispan.tasks.statistics.extremes import blank_runs
 from calispan.tasks.storage.paths import as_path
 from calispan.tasks.support.errors import CalispanError, listing, log, one_of, warn
+from calispan.tasks.targets import choose_target
 
 _TARGETS = dict.fromkeys(["json", *(to for targets in FORMATS.values() for to in targets)])
 _QUANTIZERS = [to for to in _TARGETS if to not in ("json", "model")]
@@ -88,7 +90,7 @@ def export_ranges(
     contents.insert(0, _encode(ranges, loaded, to, profile_data))
     job = token_of(*(hashlib.sha256(content).digest() for content in contents))
     with open_files(paths, overwrite, list(job_inputs(None, loaded)), job) as publish:
-        publish(contents)
+        publish({as_path(x): [content] for x, content in zip(paths, contents, strict=True)})
 
 
 def _check_complete(ranges: Ranges, model: Model | None, to: str) -> None:
@@ -123,15 +125,18 @@ def _check_complete(ranges: Ranges, model: Model | None, to: str) -> None:
         )
 
 
-def _prepared(model: Model, needed: bool) -> Loaded:
+def _prepared(model: Model, needed: bool) -> ModelFiles:
     """For int16, since that asks the most. A quantizer may convert the model so itself."""
+    files, target = with_content(model), choose_target(model)
     try:
-        return prepare(model, "int16")
+        return prepare(files, target.wide)
     except CalispanError:
-        return prepare(model, "int8") if needed else with_content(model)
+        return prepare(files, target.scheme) if needed else files
 
 
-def _for_quantizer(ranges: Ranges, original: Loaded, prepared: Loaded, handed_over: bool) -> Ranges:
+def _for_quantizer(
+    ranges: Ranges, original: ModelFiles, prepared: ModelFiles, handed_over: bool
+) -> Ranges:
     graph = read_graph(original)
     ranges, masks = with_stand_ins(ranges, graph)
     if masks:
@@ -155,9 +160,9 @@ def _for_quantizer(ranges: Ranges, original: Loaded, prepared: Loaded, handed_ov
 
 def _encode(ranges: Ranges, model: Model | None, to: str, profile_data: bool) -> bytes:
     if to != "json":
-        backend = backend_for(model.format if model else _formats_for(to)[0])
+        writer = writer_for(model.format if model else _formats_for(to)[0])
         loaded = with_content(model) if model else None
-        return backend.export_ranges(ranges, loaded, to, profile_data)
+        return writer.export_ranges(ranges, loaded, to, profile_data)
     if missed := unentered_subgraphs(ranges.tensors, ~np.isnan(ranges.minima)):
         warn(f"No sample entered {subgraph_names(missed, model)}, so its ranges are null.")
     if lacking := unusable(ranges):

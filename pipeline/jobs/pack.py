@@ -15,7 +15,7 @@ from calispan.pipeline.execution.executor import execute
 from calispan.pipeline.execution.job import Job
 from calispan.pipeline.execution.local import Local, count_workers
 from calispan.pipeline.execution.schedulers import open_scheduler
-from calispan.pipeline.jobs.screening import without_bad_samples
+from calispan.pipeline.measuring.screening import without_bad_samples
 from calispan.pipeline.publishing.outputs import (
     Output,
     PathArg,

@@ -11,10 +11,10 @@ from calispan.pipeline.execution.executor import execute, execute_into, spread_o
 from calispan.pipeline.execution.job import job_token
 from calispan.pipeline.execution.local import Local
 from calispan.pipeline.execution.schedulers import Scheduler, open_scheduler
-from calispan.pipeline.jobs.caveats import Caveats, warn_about_model
-from calispan.pipeline.jobs.inputs import open_inputs_if_any
-from calispan.pipeline.jobs.plan import Plan, plan
-from calispan.pipeline.jobs.screening import without_bad_samples
+from calispan.pipeline.measuring.caveats import Caveats, warn_about_model
+from calispan.pipeline.measuring.inputs import open_inputs_if_any
+from calispan.pipeline.measuring.plan import Plan, plan
+from calispan.pipeline.measuring.screening import without_bad_samples
 from calispan.pipeline.publishing.outputs import Output, job_inputs
 from calispan.pipeline.publishing.publication import open_publication
 from calispan.pipeline.publishing.results import (

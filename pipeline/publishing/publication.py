@@ -1,7 +1,7 @@
 """Publish one job's results to several outputs, exactly once each, however often it is killed."""
 
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -9,6 +9,7 @@ from calispan.pipeline.publishing import receipts
 from calispan.pipeline.publishing.locks import locked
 from calispan.pipeline.publishing.outputs import Output, PathArg
 from calispan.pipeline.publishing.publish import Writer, commit, staged
+from calispan.tasks.models.files import Pieces
 from calispan.tasks.storage.paths import as_path, delete
 from calispan.tasks.support.errors import CalispanError, file_errors, log
 from calispan.tasks.support.interrupts import interrupts_deferred, pass_the_last_step
@@ -82,8 +83,8 @@ def open_publication(outputs: Sequence[Output], job: str) -> Iterator[Publicatio
 @contextmanager
 def open_files(
     paths: Iterable[PathArg], overwrite: bool, inputs: Collection[Path], job: str
-) -> Iterator[Callable[[Sequence[bytes]], None]]:
-    """Check the outputs now, and give the function that writes them all, in their order.
+) -> Iterator[Callable[[Mapping[Path, Pieces]], None]]:
+    """Check the outputs now, and give the function that writes those that have a content.
 
     A job that is killed between two of them can be run again.
     """
@@ -101,12 +102,11 @@ def open_files(
         for output in pending:
             output.check_replaceable()
 
-        def publish(contents: Sequence[bytes]) -> None:
-            own = dict(zip(outputs.values(), contents, strict=True))
-
+        def publish(contents: Mapping[Path, Pieces]) -> None:
             def write(output: Output, path: Path) -> None:
-                path.write_bytes(own[output])
+                with path.open("wb") as file:
+                    file.writelines(contents[output.path])
 
-            publication.publish(pending, write)
+            publication.publish([output for output in pending if output.path in contents], write)
 
         yield publish

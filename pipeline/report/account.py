@@ -6,12 +6,13 @@ from functools import cached_property
 
 import numpy as np
 
-from calispan.tasks.core.recipe import Recipe
 from calispan.tasks.core.scores import Scores
 from calispan.tasks.datasets.dataset import Dataset
 from calispan.tasks.graph import Graph, Kind
 from calispan.tasks.models.model import Model
 from calispan.tasks.support.text_table import Row, number
+from calispan.tasks.targets import DEFAULT_DTYPE
+from calispan.tasks.targets.recipe import Recipe
 
 EXACT_DB = 80
 """Anything finer is exact, as far as int8 goes."""
@@ -43,6 +44,8 @@ class Account:
     shortfalls: Sequence[str] = ()
     target_flags: Sequence[str] = ()
     """Those that fit the model to its hardware, which another try must keep."""
+    can_be_finer: bool = True
+    """Whether its hardware has more precision to give to a layer."""
 
     @cached_property
     def speed(self) -> float:
@@ -90,5 +93,5 @@ def activations(ranked: Sequence[Row], graph: Graph) -> list[Row]:
 
 
 def target_flags(recipe: Recipe, io: str | None = None) -> list[str]:
-    dtype = [] if recipe.dtype == "int8" else ["--dtype", recipe.dtype]
-    return [*dtype, *["--integer-only"] * recipe.integer_only, *(["--io", io] if io else [])]
+    name, only = recipe.target.scheme.name, ["--integer-only"] * (not recipe.target.allows_float)
+    return [*["--dtype", name] * (name != DEFAULT_DTYPE), *only, *(["--io", io] if io else [])]

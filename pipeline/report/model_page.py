@@ -50,8 +50,7 @@ def _findings(account: Account, home: Path) -> Iterator[Finding]:
     faults = {"is ruined": scores.ruined, "falls short": account.shortfalls, "is poor": poor}
     if verdict := next((words for words, found in faults.items() if found), ""):
         why = f"At worst, {listing(faults[verdict], 3)}."
-        # With integers only, nothing is finer than 16 bits.
-        hopeless = {"--integer-only", "int16"} <= set(account.target_flags)
+        hopeless = not account.can_be_finer
         remedy = "" if hopeless else "This looks for the fewest layers to give more precision:"
         yield finding(
             "problem",

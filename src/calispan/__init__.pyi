@@ -10,17 +10,14 @@ from .pipeline.jobs.inspect import inspect as inspect
 from .pipeline.jobs.merge import merge as merge
 from .pipeline.jobs.pack import lazy_array as lazy_array
 from .pipeline.jobs.pack import write_array as write_array
-from .pipeline.jobs.plan import Plan as Plan
-from .pipeline.jobs.plan import plan as plan
 from .pipeline.jobs.quantize import quantize as quantize
-from .pipeline.jobs.quantize.result import Quantization as Quantization
 from .pipeline.jobs.record import record as record
 from .pipeline.jobs.report import report as report
+from .pipeline.measuring.plan import Plan as Plan
+from .pipeline.measuring.plan import plan as plan
+from .pipeline.quantizing.result import Quantization as Quantization
 from .pipeline.report.diagnosis import Diagnosis as Diagnosis
 from .tasks.backends import load_model as load_model
-from .tasks.support.errors import CalispanError as CalispanError
-from .tasks.support.errors import CalispanWarning as CalispanWarning
-from .tasks.models.model import Model as Model
 from .tasks.core.pack import pack as pack
 from .tasks.core.ranges import Ranges as Ranges
 from .tasks.core.runs import Runs as Runs
@@ -30,3 +27,6 @@ from .tasks.datasets.images import Preprocessing as Preprocessing
 from .tasks.formats.nnkit import read_dump as read_dump
 from .tasks.formats.ranges_json import read_ranges as read_ranges
 from .tasks.formats.results import read_runs as read_runs
+from .tasks.models.model import Model as Model
+from .tasks.support.errors import CalispanError as CalispanError
+from .tasks.support.errors import CalispanWarning as CalispanWarning

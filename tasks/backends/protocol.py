@@ -1,4 +1,4 @@
-"""What a model format must offer."""
+"""What a model format must offer: a reader, a runtime and a writer."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
@@ -7,13 +7,16 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from calispan.tasks.core.grid import Grid
 from calispan.tasks.core.ranges import Ranges
-from calispan.tasks.core.recipe import Recipe
 from calispan.tasks.core.statistic import Repeats
 from calispan.tasks.graph import Graph, Operator
 from calispan.tasks.graph.edits import Edits
-from calispan.tasks.models.model import Loaded, Model
+from calispan.tasks.models.files import ModelFiles, Pieces
+from calispan.tasks.models.model import Model
+from calispan.tasks.schemes import Scheme
+from calispan.tasks.schemes.format import Grid
+from calispan.tasks.targets.recipe import Recipe
+from calispan.tasks.targets.target import Target
 
 
 class Probes(NamedTuple):
@@ -75,15 +78,14 @@ class Session(Protocol):
 class FloatView(NamedTuple):
     """A quantized model, adapted to run as a float one."""
 
-    loaded: Loaded
+    loaded: ModelFiles
     columns: dict[str, int]
     """Where it has the dequantized values of a tensor of this name."""
 
 
-class Built(NamedTuple):
-    """A quantized model. Operators and tensors go by their names in the prepared one."""
+class Outcome(NamedTuple):
+    """What a writer made of a recipe. Operators and tensors have the prepared model's names."""
 
-    content: bytes
     integer: Mapping[str, str]
     """The operators that did become integer, with their types."""
     grids: Mapping[str, Grid]
@@ -94,57 +96,59 @@ class Built(NamedTuple):
     """The types of the operators in the file that touch a float, other than at a float end."""
 
 
-class Backend(Protocol):
-    MAY_ABORT: bool
-    """Whether its runtime can end the process, instead of raising, on a quantized model."""
-    INTEGER_ENDS: bool
-    """Whether a quantized model takes and gives integers."""
-    WHY_PASSED_OVER: str
-    """Why an operator can stay in float although its recipe says otherwise."""
-    BUILDS_IN_PYTHON: bool
-    """Whether quantizing holds the GIL."""
-
+class Reader(Protocol):
     def describe(self, path: Path, content: bytes) -> Model: ...
+
+    def read_graph(self, files: ModelFiles) -> Graph: ...
 
     def without_defaults(self, content: bytes, names: Sequence[str]) -> bytes:
         """The model with these optional inputs as its last inputs, which must be fed."""
 
-    def with_defaults(self, content: bytes, original: Model) -> bytes:
-        """Undo that in a model that was made from the original."""
 
-    def read_graph(self, loaded: Loaded) -> Graph: ...
+class Runtime(Protocol):
+    MAY_ABORT: bool
+    """Whether it can end the process, instead of raising, on a quantized model."""
 
-    def open_session(self, loaded: Loaded, probes: Probes) -> Session:
+    def open_session(self, files: ModelFiles, probes: Probes) -> Session:
         """Raises RuntimeError or ValueError if the runtime cannot load the model."""
 
     def float_view(
-        self, loaded: Loaded, float_inputs: Collection[int], names: Collection[str]
+        self, files: ModelFiles, float_inputs: Collection[int], names: Collection[str]
     ) -> FloatView:
         """Have these inputs take floats, and the outputs and the named tensors give them."""
 
-    def export_ranges(
-        self, ranges: Ranges, loaded: Loaded | None, to: str, profile_data: bool
-    ) -> bytes:
-        """The file that one of the format's targets loads."""
 
-    def check_quantizable(self, model: Model, dtype: str) -> None: ...
+class Writer(Protocol):
+    """Each function gives a model's own file. Large weights go to its scratch folder, if any."""
 
-    def weight_bits(self, dtype: str) -> tuple[int, ...]:
-        """The widths that weights can have beside such activations, with the default first."""
+    NEEDS: tuple[str, str]
+    """The package that quantizing needs, and the extra that brings it."""
+    HOLDS_THE_GIL: bool
 
-    def prepare(self, loaded: Loaded, dtype: str) -> bytes:
+    def moved(self, files: ModelFiles, scratch: Path) -> bytes | None:
+        """The same model with its large weights in that folder, if the format can have them so."""
+
+    def prepare(self, files: ModelFiles, scheme: Scheme) -> bytes:
         """The same float model, in a form that the quantizer gets right."""
 
-    def edit(self, prepared: Loaded, edits: Edits) -> bytes: ...
+    def edit(self, prepared: ModelFiles, edits: Edits) -> bytes: ...
 
-    def quantizes(self, operator: Operator) -> bool:
+    def quantizes(self, operator: Operator, target: Target) -> bool:
         """Whether such an operator is quantized, unless a recipe says otherwise."""
 
     def counts_as_float(self, operator: Operator) -> bool:
         """Whether a model that runs such an operator on floats fails to be integer-only."""
 
-    def deployment_caveat(self, quantized: Loaded) -> str:
+    def quantize(self, prepared: ModelFiles, edits: Edits, recipe: Recipe) -> tuple[bytes, Outcome]:
+        """Make the edits, and quantize the result."""
+
+    def deployment_caveat(self, quantized: ModelFiles) -> str:
         """What stands in the way of running it on the format's own runtime, if anything."""
 
-    def quantize(self, prepared: Loaded, edits: Edits, recipe: Recipe) -> Built:
-        """Make the edits, and quantize the result."""
+    def exported(self, files: ModelFiles, original: Model, weights_name: str) -> list[Pieces]:
+        """The file that takes the original's place, and one for weights that do not fit into it."""
+
+    def export_ranges(
+        self, ranges: Ranges, files: ModelFiles | None, to: str, profile_data: bool
+    ) -> bytes:
+        """The file that another quantizer loads."""

@@ -73,7 +73,7 @@ class ArraySource(Source):
         return not any(isinstance(array, StoredArray) for array in self.arrays.values())
 
     def read(self, samples: Sequence[int]) -> Iterator[Sample]:
-        rows = samples if self.held is None else np.searchsorted(self.held, samples).tolist()
+        rows = self._rows_of(samples)
         arrays = list(self.arrays.values())
         with nullcontext(arrays) if self.in_memory else open_arrays(arrays) as opened:
             found = zip(*map(_rows, opened, self.inputs, [rows] * len(opened)), strict=True)
@@ -146,7 +146,11 @@ class ArraySource(Source):
     def narrow(self, samples: Sequence[int]) -> Self:
         if not all(isinstance(array, np.ndarray) for array in self.arrays.values()):
             return self
-        return self.holding(samples, [take(array, samples) for array in self.arrays.values()])
+        rows = self._rows_of(samples)
+        return self.holding(samples, [take(array, rows) for array in self.arrays.values()])
+
+    def _rows_of(self, samples: Sequence[int]) -> Sequence[int]:
+        return samples if self.held is None else list(np.searchsorted(self.held, samples).tolist())
 
     def holding(self, samples: Sequence[int], blocks: Sequence[Any]) -> Self:
         arrays = dict(zip(self.arrays, blocks, strict=True))

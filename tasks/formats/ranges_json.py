@@ -1,6 +1,7 @@
 """calispan's own ranges file. See docs/formats.md."""
 
 import json
+from dataclasses import replace
 from os import PathLike
 from typing import Any, Literal
 
@@ -9,9 +10,8 @@ import numpy as np
 
 from calispan.tasks.core.minmax import FLT_MAX
 from calispan.tasks.core.ranges import Ranges
-from calispan.tasks.core.scales import scale_and_zero_point
 from calispan.tasks.graph.tensors import Tensor, TensorKey
-from calispan.tasks.methods import DTYPES
+from calispan.tasks.schemes import ACTIVATIONS
 from calispan.tasks.storage.paths import as_path, read_small
 from calispan.tasks.support.errors import CalispanError
 
@@ -53,11 +53,11 @@ def encode(ranges: Ranges) -> bytes:
         tensor = ranges.tensors[column]
         row |= {"dtype": tensor.dtype, "rank": tensor.rank, "set": column in ranges.corrected}
         if usable:
-            for dtype in DTYPES:
-                scale, zero = scale_and_zero_point(row["min"], row["max"], dtype)
+            for dtype, each in ACTIVATIONS.items():
+                _, scale, zero = replace(each, like_one=True).grid(row["min"], row["max"])
                 row[dtype] = {"scale": scale, "zero_point": zero}
         else:
-            row |= dict.fromkeys(("min", "max", *DTYPES))
+            row |= dict.fromkeys(("min", "max", *ACTIVATIONS))
         tensors.append(row)
     document = {
         "format": FORMAT,

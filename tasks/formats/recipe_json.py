@@ -2,150 +2,173 @@
 
 import json
 import math
-from collections.abc import Collection, Mapping
-from difflib import get_close_matches
+import re
+from collections import Counter
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from calispan.tasks.core.recipe import DTYPES, FLOAT, PRECISIONS, STEPS, Decision, Recipe
+import msgspec
+
 from calispan.tasks.graph import Graph
 from calispan.tasks.graph.edits import ROTATED, SMOOTHED
 from calispan.tasks.models.model import Model
+from calispan.tasks.schemes import FLOAT
 from calispan.tasks.storage.paths import read_small
 from calispan.tasks.support.errors import CalispanError, listing
+from calispan.tasks.targets import DTYPES, choose_target
+from calispan.tasks.targets.recipe import SELECTION, Decision, Reason, Recipe, named_scheme
+from calispan.tasks.targets.target import Form, Target
 
-FORMAT, VERSION = "calispan-recipe", 1
-_SETTINGS = {
-    "model_digest": str,
-    "method": str,
-    "dtype": str,
-    "weight_bits": int,
-    "integer_only": bool,
-    "held_out": bool,
-}
-_FIELDS = ("name", "op_type", "precision", "why", "min", "max")
+FORMAT, VERSION = "calispan-recipe", 2
+_REASONS = {reason.name.lower(): reason for reason in Reason}
 
 
-class _MistakeError(Exception):
-    """What is wrong, and where in the file."""
+class _Row(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
+    name: str
+
+
+class _Step(_Row):
+    gain_db: float | None = None
+
+
+class _End(_Row):
+    type: str
+    reason: str = ""
+    why: str = ""
+
+
+class _Tensor(_Row):
+    op_type: str = ""
+    precision: str = ""
+    reason: str = ""
+    why: str = ""
+    min: float | None = None
+    max: float | None = None
+
+    def __post_init__(self) -> None:
+        low, high = (math.nan if end is None else end for end in (self.min, self.max))
+        if (self.min, self.max) != (None, None) and not -math.inf < low <= high < math.inf:
+            raise ValueError(
+                f"It has the range {self.min} to {self.max}; expected finite min <= max"
+            )
+
+
+class _Document(msgspec.Struct, forbid_unknown_fields=True):
+    format: str
+    version: int
+    model_digest: str
+    method: str
+    target: str
+    form: Form
+    dtype: str
+    weight_bits: int
+    integer_only: bool
+    held_out: bool
+    steps: list[_Step]
+    io: list[_End]
+    tensors: list[_Tensor]
 
 
 def encode(recipe: Recipe, graph: Graph) -> bytes:
     """With one line for each tensor, so that it is easy to search and to compare."""
-    rows = []
+    rows, target = [], recipe.target
     for name in (*graph.sources, *graph.makers):
-        row: dict[str, Any] = {"name": name}
-        row["op_type"] = graph.makers[name].op_type if name in graph.makers else "INPUT"
-        row |= _decided("precision", recipe.operators.get(name))
-        row |= zip(("min", "max"), recipe.ranges.get(name, ()), strict=False)
-        if len(row) > 2:
-            rows.append(row)
-        for added in (name + SMOOTHED, name + ROTATED):
-            if ends := recipe.ranges.get(added):
-                rows.append({"name": added, "min": ends[0], "max": ends[1]})
-    steps = [{"name": name, "gain_db": gain} for name, gain in recipe.steps.items()]
-    io = [{"name": name, **_decided("type", each)} for name, each in recipe.ends.items()]
-    head = {"format": FORMAT, "version": VERSION, **{x: getattr(recipe, x) for x in _SETTINGS}}
-    lines = [f" {json.dumps(key)}: {json.dumps(value)}" for key, value in head.items()]
-    tables: dict[str, list[Any]] = {"steps": steps, "io": io, "tensors": rows}
-    for key, table in tables.items():
-        entries = ",".join(f"\n  {json.dumps(row, ensure_ascii=False)}" for row in table)
-        lines.append(f' "{key}": [{entries}\n ]')
+        op_type = graph.makers[name].op_type if name in graph.makers else "INPUT"
+        low, high = recipe.ranges.get(name, (None, None))
+        if low is not None or name in recipe.operators:
+            rows.append(_Tensor(name, op_type, *_words(recipe.operators.get(name)), low, high))
+        for added in (x for x in (name + SMOOTHED, name + ROTATED) if x in recipe.ranges):
+            rows.append(_Tensor(added, min=recipe.ranges[added][0], max=recipe.ranges[added][1]))
+    assert target.scheme.weights
+    document = _Document(
+        *(FORMAT, VERSION, recipe.model_digest, recipe.method, target.name, target.form),
+        *(target.scheme.name, target.scheme.weights.bits, not target.allows_float, recipe.held_out),
+        [_Step(*each) for each in recipe.steps.items()],
+        [_End(name, *_words(each)) for name, each in recipe.io.items()],
+        rows,
+    )
+    lines = []
+    for key, value in msgspec.to_builtins(document).items():
+        entries = value if isinstance(value, list) else None
+        table = ",".join(f"\n  {json.dumps(row, ensure_ascii=False)}" for row in entries or ())
+        lines.append(f' "{key}": ' + (json.dumps(value) if entries is None else f"[{table}\n ]"))
     return ("{\n" + ",\n".join(lines) + "\n}\n").encode()
 
 
-def _decided(key: str, decision: Decision | None) -> dict[str, str]:
-    fields = {key: decision.dtype, "why": decision.why} if decision else {}
-    return {name: value for name, value in fields.items() if value}
-
-
-def read(path: Path) -> Recipe:
-    content = read_small(path, "a recipe")
-    try:
-        return _decode(json.loads(content))
-    except json.JSONDecodeError as error:
-        problem = f"line {error.lineno}, column {error.colno} is not JSON: {error.msg}"
-    except (ValueError, RecursionError):
-        problem = "it is not JSON"
-    except _MistakeError as error:
-        problem = str(error)
-    raise CalispanError(f"{path}: {problem}. Correct it, or write it again with --save-recipe.")
-
-
-def _decode(document: Any) -> Recipe:
-    if not isinstance(document, dict) or document.get("format") != FORMAT:
-        raise _MistakeError(f'it is not a recipe: expected "format": "{FORMAT}"')
-    if document.get("version") != VERSION:
-        raise _MistakeError(
-            f"it has version {document.get('version')!r}, but this calispan reads {VERSION}"
-        )
-    _check_keys(document, ("format", "version", *_SETTINGS, "steps", "io", "tensors"), "the recipe")
-    settings = {key: _field(document, key, kind, "the recipe") for key, kind in _SETTINGS.items()}
-    settings["dtype"] = _decision(document, "dtype", DTYPES, "the recipe").dtype
-    ranges, operators = {}, {}
-    for name, row in _rows(document, "tensors", _FIELDS).items():
-        if "precision" in row:
-            operators[name] = _decision(row, "precision", PRECISIONS, f"'{name}'")
-        if "min" in row or "max" in row:
-            low, high = (_field(row, end, float, f"'{name}'") for end in ("min", "max"))
-            if not (math.isfinite(low) and math.isfinite(high) and low <= high):
-                raise _MistakeError(
-                    f"'{name}' has the range {low:g} to {high:g}; expected finite min <= max"
-                )
-            ranges[name] = (low, high)
-    ends = {
-        name: _decision(row, "type", PRECISIONS, f"'{name}' under io")
-        for name, row in _rows(document, "io", ("name", "type", "why")).items()
-    }
-    listed = _rows(document, "steps", ("name", "gain_db"))
-    for name in listed.keys() - set(STEPS):
-        raise _MistakeError(f"there is no step '{name}'; expected {listing(STEPS)}")
-    gains = {name: listed[name].get("gain_db") for name in STEPS if name in listed}
-    steps = {name: gain if isinstance(gain, int | float) else None for name, gain in gains.items()}
-    return Recipe(**settings, ranges=ranges, operators=operators, ends=ends, steps=steps)
-
-
-def _rows(document: Mapping[str, Any], key: str, fields: Collection[str]) -> dict[str, Any]:
-    rows: dict[str, Any] = {}
-    for number, row in enumerate(_field(document, key, list, "the recipe"), 1):
-        place = f"entry {number} of {key}"
-        name = _field(row if isinstance(row, dict) else {}, "name", str, place)
-        _check_keys(row, fields, f"'{name}'")
-        if rows.setdefault(name, row) is not row:
-            raise _MistakeError(f"'{name}' is in {key} twice")
-    return rows
-
-
-def _field(row: Mapping[str, Any], key: str, kind: type, place: str) -> Any:
-    value = row.get(key)
-    if type(value) is not kind and (kind, type(value)) != (float, int):
-        wanted = {str: "text", int: "a whole number", float: "a number", bool: "true or false"}
-        found = f"has {json.dumps(value)[:60]} as" if key in row else "lacks"
-        raise _MistakeError(f'{place} {found} "{key}", which must be {wanted.get(kind, "a list")}')
-    return value
-
-
-def _decision(row: Mapping[str, Any], key: str, choices: Collection[str], place: str) -> Decision:
-    dtype = _field(row, key, str, place).strip().lower()
-    dtype = FLOAT if dtype == "float" else dtype
-    if dtype not in choices:
-        raise _MistakeError(
-            f'{place} has "{dtype}" as "{key}", which must be one of {listing(choices)}'
-        )
-    return Decision(dtype, str(row.get("why") or ""))
-
-
-def _check_keys(row: Mapping[str, Any], known: Collection[str], place: str) -> None:
-    for key in row.keys() - set(known):
-        close = get_close_matches(key.lower(), known, 1) or known
-        raise _MistakeError(f'{place} has the unknown key "{key}"; expected {listing(close, 10)}')
+def _words(decision: Decision | None) -> tuple[str, str, str]:
+    reason = decision.reason.name.lower() if decision and decision.reason else ""
+    return (decision.scheme.name, reason, decision.why) if decision else ("", "", "")
 
 
 def read_for(path: Path, model: Model) -> Recipe:
-    recipe = read(path)
-    if recipe.model_digest != model.digest:
-        raise CalispanError(
-            f"{path}: was made for another model than {model.label}. Give that very file, or "
-            "make a new recipe with --save-recipe."
+    content, given = read_small(path, "a recipe"), None
+    try:
+        given = json.loads(content)
+        document = msgspec.convert(_current(given, model), _Document)
+        if document.model_digest == model.digest:
+            return _decode(document, model)
+    except json.JSONDecodeError as error:
+        problem = f"line {error.lineno}, column {error.colno} is not JSON: {error.msg}"
+    except (UnicodeError, RecursionError):
+        problem = "it is not JSON"
+    except (ValueError, CalispanError) as error:
+        problem = _with_name(str(error).rstrip("."), given)
+    else:
+        problem = f"it was made for another model than {model.label}"
+    raise CalispanError(f"{path}: {problem}. Correct it, or write it again with --save-recipe.")
+
+
+def _current(given: Any, model: Model) -> Any:
+    if not isinstance(given, dict) or given.get("format") != FORMAT:
+        raise ValueError(f'it is not a recipe: expected "format": "{FORMAT}"')
+    if given.get("version") == 1:
+        # The model's format set the target then, and selection set the form.
+        steps = msgspec.convert(given.get("steps"), list[_Step])
+        form = Form.TUNED if any(step.name == SELECTION for step in steps) else Form.PLAIN
+        return {**given, "target": choose_target(model).name, "form": form}
+    if given.get("version") != VERSION:
+        raise ValueError(
+            f"it has version {given.get('version')!r}, but this calispan reads 1 and {VERSION}"
         )
-    return recipe
+    return given
+
+
+def _decode(document: _Document, model: Model) -> Recipe:
+    settings = document.dtype.strip().lower(), document.weight_bits, document.integer_only
+    target = replace(choose_target(model, *settings, document.target), form=document.form)
+    for rows in (document.steps, document.io, document.tensors):
+        for name, count in Counter(row.name for row in rows).most_common(1):
+            if count > 1:
+                raise ValueError(f"'{name}' is in it twice")
+    tensors = document.tensors
+    return Recipe(
+        document.method,
+        target,
+        {x.name: (x.min, x.max) for x in tensors if x.min is not None and x.max is not None},
+        {x.name: _decision(x, "precision", target) for x in tensors if x.precision},
+        {x.name: _decision(x, "type", target) for x in document.io},
+        document.held_out,
+        document.model_digest,
+        {step.name: step.gain_db for step in document.steps},
+    )
+
+
+def _decision(row: _End | _Tensor, key: str, target: Target) -> Decision:
+    name, choices = getattr(row, key).strip().lower(), (*DTYPES, FLOAT.name)
+    if name not in choices:
+        raise ValueError(
+            f'\'{row.name}\' has "{name}" as "{key}", which must be one of {listing(choices)}'
+        )
+    # Version 1 has only the words.
+    worded = next((x for x in Reason if x.value == row.why), Reason.MEASURED if row.why else None)
+    return Decision(named_scheme(name, target), _REASONS.get(row.reason, worded), row.why)
+
+
+def _with_name(problem: str, given: Any) -> str:
+    """A reader knows a row by its name, and not by its number."""
+    with suppress(LookupError, TypeError):
+        if found := re.search(r"`\$\.(\w+)\[(\d+)\]", problem):
+            return f"{problem}, which is '{given[found[1]][int(found[2])]['name']}'"
+    return problem

@@ -1,10 +1,12 @@
-"""Edits: changes to a float model, which passes decide on and its backend makes."""
+"""Edits: changes to a float model, which steps decide on and its writer makes."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
+
+from calispan.tasks.schemes.format import QuantizedWeight
 
 SMOOTHED, ROTATED, EQUALISED = "/smoothed", "/rotated", "/equalised"
 
@@ -14,6 +16,8 @@ class LayerEdit(NamedTuple):
     """From the stored weights to the new ones. It is called late, since weights are large."""
     bias: NDArray[Any] | None = None
     """The new one, with an entry for each output channel, whether or not there was one before."""
+    quantized: QuantizedWeight | None = None
+    """The new weights as integers, for a writer to store as they are."""
 
 
 class InputEdit(NamedTuple):

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from calispan.tasks.backends import open_session
 from calispan.tasks.backends.protocol import Probes
-from calispan.tasks.models.model import Loaded
+from calispan.tasks.models.files import ModelFiles
 from calispan.tasks.support.errors import CalispanError
 
 _SERVE = "import sys; sys.path[:] = sys.argv[1:]; from {} import serve; serve()"
@@ -26,7 +26,7 @@ _IDLE_SECONDS = 5
 _idle: list["_Guard"] = []
 
 
-def check_survives(loaded: Loaded, inputs: Sequence[NDArray[Any]]) -> None:
+def check_survives(loaded: ModelFiles, inputs: Sequence[NDArray[Any]]) -> None:
     try:
         guard = _idle.pop()
         guard.dismissal.cancel()
@@ -61,7 +61,7 @@ class _Guard:
         weakref.finalize(self, _stop, self._process)
         self._started = self._answers()
 
-    def check(self, loaded: Loaded, inputs: Sequence[NDArray[Any]]) -> None:
+    def check(self, loaded: ModelFiles, inputs: Sequence[NDArray[Any]]) -> None:
         if not self._started:
             return
         assert self._process.stdin

@@ -11,7 +11,7 @@ from calispan.tasks.backends import open_session
 from calispan.tasks.backends.protocol import Probes, Session
 from calispan.tasks.core.minmax import untrusted
 from calispan.tasks.core.statistic import Observation
-from calispan.tasks.models.model import Loaded
+from calispan.tasks.models.files import ModelFiles
 
 # After this many rebuilds, the exact session suspects every tensor and is never built again.
 _MAX_REBUILDS = 3
@@ -23,7 +23,7 @@ Sink = Callable[[Observation], None]
 class Probe:
     """Gives an observation for the entry point, and one for each run of a subgraph."""
 
-    def __init__(self, loaded: Loaded, expose_all: bool, shaped: bool) -> None:
+    def __init__(self, loaded: ModelFiles, expose_all: bool, shaped: bool) -> None:
         self._open = partial(_SubgraphProbe, loaded, expose_all, shaped)
         self._entry, self._is_flat = loaded.model.entry, not loaded.model.subgraphs
         self._probes = {self._entry: self._open(self._entry)}
@@ -52,7 +52,7 @@ class _SubgraphProbe:
     many samples in a row are clean, so a model whose mask trips often is seldom run twice.
     """
 
-    def __init__(self, loaded: Loaded, expose_all: bool, shaped: bool, subgraph: int) -> None:
+    def __init__(self, loaded: ModelFiles, expose_all: bool, shaped: bool, subgraph: int) -> None:
         self._loaded, self._columns = loaded, loaded.model.columns_of(subgraph)
         self.places = {column: place for place, column in enumerate(self._columns)}
         exposed = frozenset(self._columns if expose_all else ())

@@ -9,7 +9,7 @@ from calispan.tasks.backends import read_graph
 from calispan.tasks.core.differences import difference
 from calispan.tasks.inference.sampling import as_array
 from calispan.tasks.inference.viewer import Viewer
-from calispan.tasks.models.model import Loaded
+from calispan.tasks.models.files import ModelFiles
 from calispan.tasks.support.errors import CalispanError
 
 # Float arithmetic in another order differs by far less than these, and int8 by more.
@@ -31,7 +31,7 @@ def agree(wanted: Outputs, found: Outputs, noise: float = SAME_FUNCTION_NOISE) -
     )
 
 
-def check_same(original: Loaded, wanted: Outputs, found: Outputs) -> None:
+def check_same(original: ModelFiles, wanted: Outputs, found: Outputs) -> None:
     if not agree(wanted, found, _SAME_IN_FLOAT16):
         operators = read_graph(original).operators
         if not any(op.op_type.lower().startswith(_RANDOM) for op in operators):
@@ -41,7 +41,7 @@ def check_same(original: Loaded, wanted: Outputs, found: Outputs) -> None:
             )
 
 
-def check_on_made_up_inputs(original: Loaded, rewritten: Loaded) -> None:
+def check_on_made_up_inputs(original: ModelFiles, rewritten: ModelFiles) -> None:
     """Where there is no data. A model that rejects these inputs cannot be checked."""
     if original.content == rewritten.content:
         return

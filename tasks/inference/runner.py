@@ -5,7 +5,7 @@ from typing import Any, Self
 
 from numpy.typing import NDArray
 
-from calispan.tasks.backends import backend_for
+from calispan.tasks.backends import runtime_for
 from calispan.tasks.datasets.dataset import Dataset
 from calispan.tasks.graph.tensors import InputSpec
 from calispan.tasks.inference.crash_isolation import check_survives
@@ -33,7 +33,7 @@ class Runner:
             _check_same_shape(spec, reference.inputs[position], model, reference)
         kinds = [reference.inputs[position].dtype.kind for position in self._inputs]
         floats = [i for i, kind in enumerate(kinds) if kind == "f"]
-        self._view = backend_for(model.format).float_view(bench.loaded(model), floats, names)
+        self._view = runtime_for(model.format).float_view(bench.loaded(model), floats, names)
         self.columns = self._view.columns
         self._viewer: Viewer | None = None
 
@@ -41,7 +41,7 @@ class Runner:
         check_not_stopped()
         inputs = [inputs[position] for position in self._inputs]
         if not self._viewer:
-            if self._guarded and backend_for(self._model.format).MAY_ABORT:
+            if self._guarded and runtime_for(self._model.format).MAY_ABORT:
                 check_survives(self._view.loaded, inputs)
             self._viewer = Viewer(self._view.loaded, self.columns.values(), self._guarded)
         with running(self._model, chunk, sample, not self._guarded):

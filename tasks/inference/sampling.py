@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 
 from calispan.tasks.datasets.dataset import Dataset
 from calispan.tasks.inference.viewer import Viewer
-from calispan.tasks.models.model import Loaded, Model
+from calispan.tasks.models.files import ModelFiles
+from calispan.tasks.models.model import Model
 from calispan.tasks.support.errors import CalispanError, one_line
 
 _MOST_TRIED = 256
@@ -30,7 +31,7 @@ def running(
 
 
 def sample_tensors(
-    loaded: Loaded, dataset: Dataset, names: Collection[str]
+    loaded: ModelFiles, dataset: Dataset, names: Collection[str]
 ) -> dict[str, NDArray[Any]]:
     """The values of these float tensors, from the first sample that reaches each."""
     model = loaded.model
@@ -59,7 +60,7 @@ def _one_by_one(dataset: Dataset) -> Iterator[tuple[int, Any]]:
         yield from ((index, sample) for sample in dataset.chunk([index]).load())
 
 
-def sample_outputs(loaded: Loaded, dataset: Dataset) -> list[list[NDArray[Any]]]:
+def sample_outputs(loaded: ModelFiles, dataset: Dataset) -> list[list[NDArray[Any]]]:
     """Each sample's outputs. Give only a few samples, since all are held at once."""
     viewer, found = Viewer(loaded, ()), []
     for index, sample in zip(dataset.samples, dataset.load(), strict=True):

@@ -7,13 +7,15 @@ from numpy.typing import NDArray
 
 from calispan.tasks.backends import open_session
 from calispan.tasks.backends.protocol import Probes, Session
-from calispan.tasks.models.model import Loaded
+from calispan.tasks.models.files import ModelFiles
 
 
 class Viewer:
     """A tensor in a loop is shown as it was in the first turn."""
 
-    def __init__(self, loaded: Loaded, columns: Collection[int], as_stored: bool = False) -> None:
+    def __init__(
+        self, loaded: ModelFiles, columns: Collection[int], as_stored: bool = False
+    ) -> None:
         self._loaded, entry = loaded, loaded.model.entry
         self._columns = frozenset(columns)
         self._own = self._columns.intersection(loaded.model.columns_of(entry))

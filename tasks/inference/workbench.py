@@ -11,7 +11,8 @@ from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from calispan.tasks.backends import with_content
-from calispan.tasks.models.model import Loaded, Model
+from calispan.tasks.models.files import ModelFiles
+from calispan.tasks.models.model import Model
 
 Tool = TypeVar("Tool")
 _residents: dict[str, "Workbench"] | None = None
@@ -24,12 +25,12 @@ class Workbench:
         self._at_hand, self._reading = dict(contents), threading.Lock()
         self._idle: dict[Hashable, list[Any]] = {}
 
-    def loaded(self, model: Model) -> Loaded:
+    def loaded(self, model: Model) -> ModelFiles:
         digest = model.file_digest
         with self._reading:
             if digest not in self._at_hand:
                 self._at_hand[digest] = with_content(model).content
-        return Loaded(model, self._at_hand[digest])
+        return ModelFiles(model, self._at_hand[digest])
 
     @contextmanager
     def borrowed(

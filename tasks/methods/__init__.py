@@ -3,10 +3,8 @@
 from dataclasses import dataclass, fields
 from typing import ClassVar, TypedDict
 
+from calispan.tasks.schemes import ACTIVATIONS, INT8
 from calispan.tasks.support.errors import CalispanError, at_least, one_of
-
-DTYPES = {"uint8": 8, "int8": 8, "int16": 16}
-"""The target types, with their bits."""
 
 _NO_SUCH_OPTION = "Options for the data go to open_dataset, as in preprocessing=Preprocessing(...)."
 
@@ -56,13 +54,13 @@ class Search:
     """Finds the best range for one target type."""
 
     name: ClassVar[str]
-    dtype: str = "int8"
+    dtype: str = INT8.dtype
     symmetric: bool | None = None
 
     def __post_init__(self) -> None:
-        one_of("dtype", self.dtype, DTYPES)
+        one_of("dtype", self.dtype, ACTIVATIONS)
         if self.symmetric is None:
-            object.__setattr__(self, "symmetric", self.dtype == "int16")
+            object.__setattr__(self, "symmetric", ACTIVATIONS[self.dtype].symmetric)
 
 
 class LeastError(Search):

@@ -7,7 +7,6 @@ import numpy as np
 from calispan.tasks.core.ranges import Ranges
 from calispan.tasks.core.runs import Runs
 from calispan.tasks.methods import (
-    DTYPES,
     LeastError,
     Method,
     MinMax,
@@ -20,6 +19,7 @@ from calispan.tasks.methods.entropy import least_divergence
 from calispan.tasks.methods.mse import least_error
 from calispan.tasks.methods.one_arithmetic import Table, moving_average, percentile
 from calispan.tasks.methods.value_percentile import value_percentile
+from calispan.tasks.schemes import ACTIVATIONS
 from calispan.tasks.statistics.histograms import Distribution
 from calispan.tasks.support.errors import CalispanError
 
@@ -66,4 +66,4 @@ def _clip_points(values: Distribution, method: Search | ValuePercentile) -> tupl
             value_percentile(values, method.max_percentile),
         )
     search = least_error if isinstance(method, LeastError) else least_divergence
-    return search(values, DTYPES[method.dtype], bool(method.symmetric))
+    return search(values, ACTIVATIONS[method.dtype].bits, bool(method.symmetric))

@@ -59,6 +59,8 @@ class Model:
     skipped: int
     """How many inputs and operator outputs are not floats, and so are not observed."""
     weight_files: tuple[Path, ...] = ()
+    scratch: Path | None = None
+    """The folder that has its weight files, if it is a working copy of the user's model."""
     copied_outputs: int = 0
     """How many outputs repeat an input or another output."""
     refusal: str = ""
@@ -135,10 +137,3 @@ class Model:
             f"<Model {self.label}: {self.format}, {plural(self.operators, 'operator')}, "
             f"{plural(len(self.tensors), 'float tensor')}>"
         )
-
-
-class Loaded(NamedTuple):
-    """A model with its bytes, which need not be in any file."""
-
-    model: Model
-    content: bytes

@@ -1,9 +1,11 @@
 """The task that runs a float model and quantized ones on a chunk, and measures their errors."""
 
+import pickle
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,9 +19,10 @@ from calispan.tasks.graph.parts import Parts
 from calispan.tasks.inference.runner import Runner
 from calispan.tasks.inference.workbench import Workbench
 from calispan.tasks.models.model import Model
-from calispan.tasks.support.errors import CalispanError
+from calispan.tasks.support.errors import CalispanError, file_errors
 
 Metric = Callable[[int, list[NDArray[Any]]], float]
+Shapes = Mapping[str, tuple[int, ...]]
 
 
 class Criteria(NamedTuple):
@@ -52,19 +55,25 @@ def output_errors(
     reference: Model,
     models: Sequence[Model],
     criteria: Criteria,
+    cache: Path | None,
     bench: Workbench,
     rows: range,
     chunk: Dataset,
 ) -> Arrays:
-    """Arrays by sample, under each model's number. Or "failure/<number>", which says why not."""
+    """Arrays by sample, under each model's number. Or "failure/<number>", which says why not.
+
+    The float model's outputs are kept in the folder `cache`, so that it runs only once.
+    """
     found: dict[str, list[Any]] = defaultdict(list)
+    files = {x: cache / f"{reference.entry}-{x}" for x in chunk.samples} if cache else {}
     with ExitStack() as stack:
-        exact = stack.enter_context(
-            _borrowed(bench, reference, reference, _varying(reference, criteria))
-        )
+        exact, names = None, _varying(reference, criteria)
+        if not files or not all(map(Path.exists, files.values())):
+            exact = stack.enter_context(_borrowed(bench, reference, reference, names))
         runners: dict[int, Runner] = {}
         for index, sample, counts in chunk.in_order():
-            wanted = exact.run(chunk, index, sample.tensors).outputs()
+            if exact:
+                exact.run(chunk, index, sample.tensors)
             outputs = {}
             for n, model in enumerate(models):
                 try:
@@ -76,20 +85,35 @@ def output_errors(
                 except CalispanError as error:
                     found[f"failure/{n}"].append(str(error))
             if counts:
-                for name, value in _measures(criteria, index, exact, wanted, outputs):
+                wanted = _float_outputs(exact, files.get(index))
+                for name, value in _measures(criteria, index, *wanted, outputs):
                     found[name].append(value)
     return {name: np.array(values) for name, values in found.items()}
+
+
+def _float_outputs(exact: Runner | None, file: Path | None) -> tuple[list[NDArray[Any]], Shapes]:
+    """With the shapes of the tensors that it exposes."""
+    if not exact:
+        assert file
+        with file_errors(file), file.open("rb") as stream:
+            known: tuple[list[NDArray[Any]], Shapes] = pickle.load(stream)
+        return known
+    found = exact.outputs(), {x: exact.tensor(x).shape for x in filter(exact.saw, exact.columns)}
+    if file:
+        with file_errors(file, "write"), file.open("wb") as stream:
+            pickle.dump(found, stream, pickle.HIGHEST_PROTOCOL)
+    return found
 
 
 def _measures(
     criteria: Criteria,
     index: int,
-    exact: Runner,
     wanted: list[NDArray[Any]],
+    shapes: Shapes,
     models: Mapping[int, Callable[[], list[NDArray[Any]]]],
 ) -> Iterator[tuple[str, Any]]:
     members = [
-        parts.members(values.shape, partial(_shape, exact, parts))
+        parts.members(values.shape, {**parts.on_the_way, **shapes}.get)
         for parts, values in zip(criteria.parts, wanted, strict=True)
     ]
     if criteria.metric:
@@ -132,10 +156,6 @@ def _varying(reference: Model, criteria: Criteria) -> set[str]:
     dynamic = any(None in spec.shape for spec in reference.inputs)
     shapes = (item for parts in criteria.parts for item in parts.on_the_way.items())
     return {name for name, shape in shapes if dynamic or shape is None or None in shape}
-
-
-def _shape(exact: Runner, parts: Parts, name: str) -> Any:
-    return exact.tensor(name).shape if name in exact.columns else parts.on_the_way[name]
 
 
 def tensor_errors(

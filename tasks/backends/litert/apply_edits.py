@@ -11,12 +11,12 @@ from calispan.tasks.backends.litert.editor import GraphEditor
 from calispan.tasks.backends.litert.flatbuffer import Op, Type, constant_value, text
 from calispan.tasks.graph.edits import EQUALISED, Edits, InputEdit, LayerEdit
 from calispan.tasks.graph.rotation import hadamard
-from calispan.tasks.models.model import Loaded
+from calispan.tasks.models.files import ModelFiles
 
 _DATA, _WEIGHTS, _BIAS = range(3)  # Of every layer that passes can tune.
 
 
-def edited(prepared: Loaded, edits: Edits) -> Any:
+def edited(prepared: ModelFiles, edits: Edits) -> Any:
     tree = flatbuffer.parse(prepared.content, prepared.model.label)
     for editor in GraphEditor.of_all(tree):
         _edit(editor, edits)

@@ -9,10 +9,12 @@ from calispan.tasks.backends.litert.editor import GraphEditor
 from calispan.tasks.backends.litert.flatbuffer import Op, text
 from calispan.tasks.backends.litert.subgraphs import observed_subgraphs
 from calispan.tasks.backends.protocol import FloatView
-from calispan.tasks.models.model import Loaded
+from calispan.tasks.models.files import ModelFiles
 
 
-def float_view(loaded: Loaded, float_inputs: Collection[int], names: Collection[str]) -> FloatView:
+def float_view(
+    loaded: ModelFiles, float_inputs: Collection[int], names: Collection[str]
+) -> FloatView:
     model, content = loaded
     tree = flatbuffer.parse(content, model.label)
     for number in observed_subgraphs(tree):
@@ -21,7 +23,7 @@ def float_view(loaded: Loaded, float_inputs: Collection[int], names: Collection[
     adapted = flatbuffer.serialise(tree, content[4:8])
     described = replace(describe(model.path, adapted), label=model.label, state=model.state)
     columns = {t.name: column for column, t in enumerate(described.tensors) if t.name in names}
-    return FloatView(Loaded(described.entered_by(model.signature), adapted), columns)
+    return FloatView(ModelFiles(described.entered_by(model.signature), adapted), columns)
 
 
 def _adapt(

@@ -21,7 +21,7 @@ from calispan.tasks.backends.litert.subgraphs import (
 )
 from calispan.tasks.graph.tensors import InputSpec, Tensor, TensorKey
 from calispan.tasks.models.model import Model, Signature
-from calispan.tasks.models.weight_files import digest_with, weight_files
+from calispan.tasks.models.weight_files import weight_files
 from calispan.tasks.support.errors import CalispanError, listing
 
 FLOAT_TYPES = (Type.FLOAT32, Type.FLOAT16, Type.FLOAT64)
@@ -43,7 +43,7 @@ def describe(path: Path, content: bytes) -> Model:
         label=str(path),
         path=path.absolute(),
         format=flatbuffer.FORMATS[content[4:8]],
-        digest=digest_with(digest, files),
+        digest=digest,
         file_digest=digest,
         weight_files=files,
         inputs=main.inputs,

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from calispan.tasks.backends.litert.flatbuffer import DTYPES, Type, ints, is_constant
 from calispan.tasks.backends.litert.subgraphs import called
-from calispan.tasks.core.grid import Grid
+from calispan.tasks.schemes.format import Grid
 
 _TYPE_CODES = {dtype: code for code, dtype in DTYPES.items()}
 

@@ -8,7 +8,7 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 from numpy.typing import NDArray
 
-from calispan.tasks.core.grid import Grid
+from calispan.tasks.schemes.format import Grid
 from calispan.tasks.support.errors import CalispanError
 
 FORMATS = {b"TFL3": "tflite", b"CIR0": "circle"}

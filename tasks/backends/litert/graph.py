@@ -16,7 +16,7 @@ from calispan.tasks.backends.litert.subgraphs import (
 )
 from calispan.tasks.backends.litert.weights import load_tree
 from calispan.tasks.graph import Graph, Kind, Layer, Operator, Scope, TensorType, Window
-from calispan.tasks.models.model import Loaded
+from calispan.tasks.models.files import ModelFiles
 
 _NAMES = {
     Kind.CONVOLUTION: "CONV_2D DEPTHWISE_CONV_2D TRANSPOSE_CONV CONV_3D CONV_3D_TRANSPOSE",
@@ -66,7 +66,7 @@ _SPREADING = ("TRANSPOSE_CONV", "CONV_3D_TRANSPOSE")
 _KINDS = {name: kind for kind, names in _NAMES.items() for name in names.split()}
 
 
-def read_graph(loaded: Loaded) -> Graph:
+def read_graph(loaded: ModelFiles) -> Graph:
     return graph_of(load_tree(loaded))
 
 

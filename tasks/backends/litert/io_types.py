@@ -4,24 +4,23 @@ from typing import Any
 
 from calispan.tasks.backends.litert.editor import GraphEditor
 from calispan.tasks.backends.litert.flatbuffer import Op, grid_of, opcode
-from calispan.tasks.core.grid import Grid, grid_for
-from calispan.tasks.core.recipe import FLOAT, Recipe
-from calispan.tasks.core.scales import unsigned_grid
 from calispan.tasks.graph import Graph
+from calispan.tasks.schemes.format import Grid
+from calispan.tasks.targets.recipe import Recipe
 
 
-def set_ends(
+def set_io_types(
     editor: GraphEditor, graph: Graph, recipe: Recipe, entry: int, signatures: Any
 ) -> dict[str, Grid]:
     """Restore their names too. `signatures` has the names of each float signature's tensors."""
     main, scope, grids = editor.graph, graph.scopes[entry], {}
 
-    def grid_over(name: str) -> Grid:
-        if recipe.dtype == wanted[name] == "uint8":
-            return unsigned_grid(*recipe.ranges[name])
-        return grid_for(*recipe.ranges[name], wanted[name])
+    formats = {name: x.scheme.activations for name, x in recipe.io.items() if x.scheme.activations}
+    wanted = {name: each.dtype for name, each in formats.items()}
 
-    wanted = {name: x.dtype for name, x in recipe.ends.items() if x.dtype != FLOAT}
+    def grid_over(name: str) -> Grid:
+        return formats[name].grid(*recipe.ranges[name])
+
     operators, inputs = editor.take_operators(), {}
     for position, (name, index) in enumerate(zip(scope.inputs, main.inputs, strict=True)):
         if name in wanted:

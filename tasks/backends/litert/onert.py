@@ -3,8 +3,8 @@
 from calispan.tasks.backends.litert import flatbuffer
 from calispan.tasks.backends.litert.editor import GraphEditor
 from calispan.tasks.backends.litert.flatbuffer import Op, Type, grid_of, opcode, operator_name
-from calispan.tasks.core.grid import Grid
-from calispan.tasks.models.model import Loaded
+from calispan.tasks.models.files import ModelFiles
+from calispan.tasks.schemes.format import Grid
 from calispan.tasks.support.errors import listing
 
 _IN_FLOAT_ONLY = {"DIV", "PACK", "RELU", "STRIDED_SLICE"}
@@ -40,7 +40,7 @@ def reroute_quantizing(editor: GraphEditor) -> None:
         editor.graph.operators.append(operator)
 
 
-def caveat(quantized: Loaded) -> str:
+def caveat(quantized: ModelFiles) -> str:
     tree = flatbuffer.parse(quantized.content, quantized.model.label)
     made = {
         (grid.dtype, operator_name(tree, operator))

@@ -14,7 +14,8 @@ from calispan.tasks.backends.litert.inlining import inline_composites, push_cons
 from calispan.tasks.backends.litert.running_copy import make_plain
 from calispan.tasks.backends.litert.weights import load_tree
 from calispan.tasks.graph.edits import Edits
-from calispan.tasks.models.model import Loaded
+from calispan.tasks.models.files import ModelFiles
+from calispan.tasks.schemes import Scheme
 
 # These list operators or tensors by position, and so no longer hold once any is added.
 _BY_POSITION = (
@@ -23,7 +24,7 @@ _BY_POSITION = (
 )
 
 
-def prepare(loaded: Loaded, dtype: str) -> bytes:
+def prepare(loaded: ModelFiles, scheme: Scheme) -> bytes:
     tree = load_tree(loaded)
     flatbuffer.name_uniquely(tree)  # First, so that names do not depend on what is added.
     # With float16 weights, the quantizer reports success on a model that will not load.
@@ -34,13 +35,13 @@ def prepare(loaded: Loaded, dtype: str) -> bytes:
     return finished(tree, loaded)
 
 
-def edit(prepared: Loaded, edits: Edits) -> bytes:
+def edit(prepared: ModelFiles, edits: Edits) -> bytes:
     tree = edited(prepared, edits)
     mark_rescaled(tree, edits)
     return finished(tree, prepared)
 
 
-def finished(tree: Any, original: Loaded) -> bytes:
+def finished(tree: Any, original: ModelFiles) -> bytes:
     tidy(tree)
     content = flatbuffer.serialise(tree, original.content[4:8])
     return with_attachments_of(original.content, content)

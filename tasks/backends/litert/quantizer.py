@@ -25,18 +25,21 @@ from calispan.tasks.backends.litert.finer_forms import global_pools_to_means
 from calispan.tasks.backends.litert.flatbuffer import grid_of, text
 from calispan.tasks.backends.litert.graph import graph_of
 from calispan.tasks.backends.litert.greeting import without_greeting
-from calispan.tasks.backends.litert.io_types import set_ends
+from calispan.tasks.backends.litert.io_types import set_io_types
+from calispan.tasks.backends.litert.layer_weights import store_weights
 from calispan.tasks.backends.litert.onert import reroute_quantizing
 from calispan.tasks.backends.litert.preparing import tidy
 from calispan.tasks.backends.litert.recurrent import quantize_cell
 from calispan.tasks.backends.litert.unsigned import make_unsigned
 from calispan.tasks.backends.litert.versions import set_versions
-from calispan.tasks.backends.protocol import Built
-from calispan.tasks.core.grid import Grid, fitting_bias, round_weights, storable, weight_scales
-from calispan.tasks.core.recipe import FLOAT, SELECTION, Recipe
+from calispan.tasks.backends.protocol import Outcome
 from calispan.tasks.graph import Graph, Operator
 from calispan.tasks.graph.edits import Edits
-from calispan.tasks.models.model import Loaded
+from calispan.tasks.models.files import ModelFiles
+from calispan.tasks.schemes import INT8, INT16, ONES_UINT8
+from calispan.tasks.schemes.format import Grid
+from calispan.tasks.targets.recipe import Recipe
+from calispan.tasks.targets.target import Form
 
 _LONGEST_SCOPE = 1000  # It cuts longer ones off.
 _quantizing = threading.Lock()
@@ -47,9 +50,10 @@ class _Quantizer(quantizer.Quantizer):  # type: ignore[misc]
         """It would load the model in LiteRT, which takes time and fails on circle's operators."""
 
 
-def quantize(prepared: Loaded, edits: Edits, recipe: Recipe) -> Built:
+def quantize(prepared: ModelFiles, edits: Edits, recipe: Recipe) -> tuple[bytes, Outcome]:
     tree, is_circle = edited(prepared, edits), prepared.model.format == "circle"
-    if SELECTION in recipe.steps and not (is_circle and recipe.dtype == "int8"):  # onert lacks it.
+    target, activations = recipe.target, recipe.target.scheme.activations
+    if target.form is Form.TUNED and not (is_circle and activations == INT8):  # onert lacks it.
         for editor in GraphEditor.of_all(tree):
             global_pools_to_means(editor)
     tidy(tree)
@@ -61,7 +65,7 @@ def quantize(prepared: Loaded, edits: Edits, recipe: Recipe) -> Built:
     integer, grids, dynamic = {}, dict[str, Grid](), []
     for number, scope in graph.scopes.items():
         editor = GraphEditor(tree, number)
-        if recipe.dtype == "uint8":
+        if activations == ONES_UINT8:
             make_unsigned(editor, graph, recipe)
         tensors = editor.graph.tensors
         found = {text(t.name): grid for t in tensors if (grid := grid_of(t))}
@@ -69,17 +73,17 @@ def quantize(prepared: Loaded, edits: Edits, recipe: Recipe) -> Built:
         for stored in editor.graph.operators:
             name = text(tensors[stored.outputs[0]].name) if stored.outputs else ""
             operator = graph.makers.get(name)
-            if not operator or recipe.precision(operator.name) == FLOAT:
+            if not operator or operator.name not in recipe.integer:
                 continue
+            scheme, edit = recipe.scheme(operator.name), edits.layers.get(operator.name)
             if dtype := _integer_type(editor, stored):
                 integer[operator.name] = dtype
-                if dtype != "uint8":
-                    _mend_bias(editor, stored, graph, operator)
+                store_weights(editor, stored, graph, operator, scheme, edit and edit.quantized)
             elif not is_circle and quantize_cell(editor, stored):
-                integer[operator.name] = recipe.precision(operator.name)
+                integer[operator.name] = scheme.name
                 dynamic.append(operator.name)
         if scope.is_entry:
-            grids |= set_ends(editor, graph, recipe, number, signatures)
+            grids |= set_io_types(editor, graph, recipe, number, signatures)
         if is_circle:
             reroute_quantizing(editor)
     mark_rescaled(tree, edits)
@@ -90,7 +94,7 @@ def quantize(prepared: Loaded, edits: Edits, recipe: Recipe) -> Built:
     if not is_circle:  # ONE numbers versions in its own way.
         set_versions(tree)
     floats, content = _float_operators(tree), flatbuffer.serialise(tree, prepared.content[4:8])
-    return Built(with_attachments_of(prepared.content, content), integer, grids, dynamic, floats)
+    return with_attachments_of(prepared.content, content), Outcome(integer, grids, dynamic, floats)
 
 
 def _float_operators(tree: Any) -> list[str]:
@@ -133,8 +137,9 @@ def _configured(content: bytes, graph: Graph, recipe: Recipe) -> Any:
     """Inputs and outputs stay floats here, and so does an operator that lacks its type's kernel."""
     tool = _Quantizer(bytearray(content))
     tool.update_quantization_recipe(".*", "*", algorithm_key="no_quantize")
-    for dtype, bits in {"int8": 8, "uint8": 8, "int16": 16}.items():
-        chosen = [op for op in graph.operators if recipe.precision(op.name) == dtype]
+    formats = {name: each.scheme.activations for name, each in recipe.operators.items()}
+    for bits in (INT8.bits, INT16.bits):
+        chosen = [op for op in graph.operators if (x := formats.get(op.name)) and x.bits == bits]
         scopes = "^(?:{})".format("|".join(map(_scope, chosen)))
         if chosen:
             tool.add_static_config(scopes, "*", bits, 8)
@@ -151,30 +156,6 @@ def _scope(operator: Operator) -> str:
     """An operator's scope is its outputs' names, each ended by ";"."""
     scope = "".join(f"{name};" for name in operator.outputs if name)
     return re.escape(scope[:_LONGEST_SCOPE]) + ("$" if len(scope) <= _LONGEST_SCOPE else "")
-
-
-def _mend_bias(editor: GraphEditor, stored: Any, graph: Graph, operator: Operator) -> None:
-    """It cuts off a bias that overflows int32. Such a channel needs a coarser scale instead."""
-    layer, name = graph.layer(operator), graph.bias(operator)
-    if not layer or layer.bias is None or name not in graph.constants:
-        return
-    source = grid_of(editor.graph.tensors[stored.inputs[layer.data]])
-    weights, bias = graph.constants.get(operator.inputs[layer.weights]), graph.constants[name]
-    if not source or weights is None:
-        return
-    axis = layer.weight_axis
-    scales = storable(weight_scales(weights, axis, 8), "float32").astype(float)
-    fitting = fitting_bias(scales, bias, source.scale)
-    if (fitting > scales).any():
-        wide = source.dtype == "int16"  # Its bias is int64.
-        scales = scales if wide else fitting.astype(np.float32).astype(float)
-        steps = np.rint(bias / (scales * source.scale))
-        stored.inputs[layer.weights] = editor.constant(
-            round_weights(weights, scales, axis, 8), np.int8
-        )
-        stored.inputs[layer.bias] = editor.constant(steps, np.int64 if wide else np.int32)
-        editor.set_scales(stored.inputs[layer.weights], scales, axis=axis or 0)
-        editor.set_scales(stored.inputs[layer.bias], scales * source.scale)
 
 
 @contextmanager

@@ -6,7 +6,7 @@ import numpy as np
 
 from calispan.tasks.backends.litert.editor import GraphEditor
 from calispan.tasks.backends.litert.flatbuffer import Type, constant_value, operator_name
-from calispan.tasks.core.grid import round_weights, storable, weight_scales
+from calispan.tasks.schemes import WEIGHTS_8
 
 _LSTM_WEIGHTS = (*range(1, 12), 16)
 _WEIGHTS = {
@@ -28,8 +28,8 @@ def quantize_cell(editor: GraphEditor, operator: Any) -> bool:
     if not weights or len(weights) < len(found) or operator.builtinOptions is None:
         return False
     for position, values in weights.items():
-        scale = storable(weight_scales(values, None, 8), "float32")
-        operator.inputs[position] = editor.constant(round_weights(values, scale, None, 8), np.int8)
-        editor.set_scales(operator.inputs[position], scale)
+        stored = WEIGHTS_8.round_weights(values, None)
+        operator.inputs[position] = editor.constant(np.asarray(stored.integers), np.int8)
+        editor.set_scales(operator.inputs[position], stored.scales)
     operator.builtinOptions.asymmetricQuantizeInputs = True
     return True

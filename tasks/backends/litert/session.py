@@ -27,7 +27,7 @@ from calispan.tasks.backends.litert.weights import load_tree
 from calispan.tasks.backends.protocol import Enter, Probes
 from calispan.tasks.backends.reductions import is_tame
 from calispan.tasks.core.statistic import Repeats
-from calispan.tasks.models.model import Loaded
+from calispan.tasks.models.files import ModelFiles
 
 # State that `reset_all_variables` does not reach. Only a new interpreter forgets it.
 _HIDDEN_STATE = {Op.ASSIGN_VARIABLE, Op.RANDOM_UNIFORM, Op.RANDOM_STANDARD_NORMAL, Op.MULTINOMIAL}
@@ -37,7 +37,7 @@ _VIEW_IS_HELD, _SECONDS_FOR_PROFILER = "reference to internal data", 0.5
 
 
 class LiteRtSession:
-    def __init__(self, loaded: Loaded, probes: Probes) -> None:
+    def __init__(self, loaded: ModelFiles, probes: Probes) -> None:
         tree = load_tree(loaded)
         subgraph = loaded.model.entry if probes.subgraph is None else probes.subgraph
         graph, observed = tree.subgraphs[subgraph], observed_tensors(tree)

@@ -1,7 +1,5 @@
 """Turn an int8 model into one in ONE's uint8 scheme, with the arithmetic of ONE's quantizer."""
 
-from typing import Any
-
 import numpy as np
 
 from calispan.tasks.backends.litert.editor import GraphEditor
@@ -13,17 +11,16 @@ from calispan.tasks.backends.litert.flatbuffer import (
     opcode,
     text,
 )
-from calispan.tasks.core.grid import Grid, grid_for
-from calispan.tasks.core.recipe import Recipe
-from calispan.tasks.core.scales import unsigned_grid, unsigned_steps
-from calispan.tasks.graph import Graph, Kind, Operator
+from calispan.tasks.graph import Graph
+from calispan.tasks.schemes import INT8, ONES_UINT8
+from calispan.tasks.schemes.format import Grid
+from calispan.tasks.targets.recipe import Recipe
 
 _FIXED = {
     Op.SOFTMAX: Grid("uint8", 1 / 255, 0),
     Op.LOGISTIC: Grid("uint8", 1 / 256, 0),
     Op.TANH: Grid("uint8", 2 / 256, 128),
 }
-_MOST_BIAS = 2**30
 
 
 def make_unsigned(editor: GraphEditor, graph: Graph, recipe: Recipe) -> None:
@@ -32,8 +29,8 @@ def make_unsigned(editor: GraphEditor, graph: Graph, recipe: Recipe) -> None:
     for tensor in tensors:
         grid, name = grid_of(tensor), text(tensor.name)
         ends = recipe.ranges.get(name) or recipe.ranges.get(name.removesuffix("_quantized"))
-        if grid and ends and np.isclose(grid.scale, grid_for(*ends, "int8").scale, 1e-5, 0):
-            better[grid] = unsigned_grid(*ends)
+        if grid and ends and np.isclose(grid.scale, INT8.grid(*ends).scale, 1e-5, 0):
+            better[grid] = ONES_UINT8.grid(*ends)
     fixed = _fixed_grids(editor)
     for index, tensor in enumerate(tensors):
         if (
@@ -50,12 +47,6 @@ def make_unsigned(editor: GraphEditor, graph: Graph, recipe: Recipe) -> None:
             )
             tensor.type = Type.UINT8
             editor.set_scales(index, [new.scale], new.zero_point)
-    for stored in editor.graph.operators:
-        operator = (
-            graph.makers.get(text(tensors[stored.outputs[0]].name)) if stored.outputs else None
-        )
-        if operator and operator.kind in (Kind.CONVOLUTION, Kind.PRODUCT):
-            _unsigned_layer(editor, stored, graph, operator)
 
 
 def _fixed_grids(editor: GraphEditor) -> dict[int, Grid]:
@@ -76,20 +67,3 @@ def _fixed_grids(editor: GraphEditor) -> dict[int, Grid]:
                 ):
                     waiting += [x for x in tied if x not in waiting]
     return found
-
-
-def _unsigned_layer(editor: GraphEditor, stored: Any, graph: Graph, operator: Operator) -> None:
-    """Its weights get one scale and one zero point."""
-    layer = graph.layer(operator)
-    source = layer and grid_of(editor.graph.tensors[stored.inputs[layer.data]])
-    weights = graph.constants.get(operator.inputs[layer.weights]) if layer else None
-    if not layer or not source or weights is None:
-        return
-    grid = unsigned_grid(weights.min(), weights.max())
-    stored.inputs[layer.weights] = editor.constant(unsigned_steps(weights, grid), np.uint8)
-    editor.set_scales(stored.inputs[layer.weights], [grid.scale], grid.zero_point)
-    if layer.bias is not None and (bias := graph.constants.get(graph.bias(operator))) is not None:
-        unit = np.float32(grid.scale * source.scale)
-        steps = np.clip(np.rint(bias / unit.astype(float)), -_MOST_BIAS, _MOST_BIAS)
-        stored.inputs[layer.bias] = editor.constant(steps, np.int32)
-        editor.set_scales(stored.inputs[layer.bias], [unit])

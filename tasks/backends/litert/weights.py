@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from calispan.tasks.backends.litert import flatbuffer
 from calispan.tasks.backends.litert.editor import GraphEditor
 from calispan.tasks.backends.litert.flatbuffer import DTYPES, Op, Type, ints, is_constant, opcode
-from calispan.tasks.core.grid import along
-from calispan.tasks.models.model import Loaded
+from calispan.tasks.models.files import ModelFiles
+from calispan.tasks.schemes.format import along
 from calispan.tasks.storage.paths import read_range
 from calispan.tasks.support.errors import CalispanError, file_errors
 
@@ -28,7 +28,7 @@ _GGML = {
 CIRCLE_TYPES = (_CIRCLE_UINT4, *_GGML)
 
 
-def load_tree(loaded: Loaded) -> Any:
+def load_tree(loaded: ModelFiles) -> Any:
     """With the weights that lie in other files."""
     model = loaded.model
     tree = flatbuffer.parse(loaded.content, model.label)

@@ -1,11 +1,9 @@
 """Make edits to a float ONNX model."""
 
-import io
 from functools import partial
-from typing import Any
+from pathlib import Path
 
 import numpy as np
-import onnx
 import onnx_ir as ir
 from numpy.typing import NDArray
 from onnx_ir.passes.common import RemoveUnusedNodesPass
@@ -14,32 +12,18 @@ from calispan.tasks.backends.onnx.ir_models import read_model, serialised
 from calispan.tasks.backends.onnx.nodes import Nodes
 from calispan.tasks.graph.edits import EQUALISED, Edits, InputEdit, LayerEdit
 from calispan.tasks.graph.rotation import hadamard
-from calispan.tasks.models.model import Loaded
+from calispan.tasks.models.files import ModelFiles
 
 _DATA, _WEIGHTS, _BIAS = range(3)  # Of every layer that passes can tune.
 
 
-def edit(prepared: Loaded, edits: Edits) -> bytes:
-    """In pieces, one for each initializer, which protobuf joins as it reads them.
-
-    Serialising a whole model would hold it three times over.
-    """
-    model, content = Editor(read_model(prepared), edits).finished(), io.BytesIO()
-    stored = list(model.graph.initializers.values())
-    model.graph.initializers.clear()
-    content.write(serialised(model))
-    for value in stored:
-        assert value.const_value is not None
-        piece = onnx.ModelProto()
-        ir.serde.serialize_tensor_into(piece.graph.initializer.add(), value.const_value)
-        piece.graph.initializer[0].name = value.name or ""
-        content.write(piece.SerializeToString())
-    return content.getvalue()
+def edit(prepared: ModelFiles, edits: Edits) -> bytes:
+    return serialised(Editor(read_model(prepared), edits, prepared.model.scratch).finished())
 
 
 class Editor:
-    def __init__(self, model: ir.Model, edits: Edits) -> None:
-        self.model, self.nodes, self._edits = model, Nodes(model.graph), edits
+    def __init__(self, model: ir.Model, edits: Edits, scratch: Path | None) -> None:
+        self.model, self.nodes, self._edits = model, Nodes(model.graph, scratch), edits
         self.biases: dict[ir.Node, NDArray[np.float32]] = {}
         """Those still to add, since a MatMul has no input for one."""
         values = ir.convenience.create_value_mapping(model.graph)
@@ -93,11 +77,9 @@ class Editor:
         """Into new initializers, since other layers may share the old ones."""
         weights = node.inputs[_WEIGHTS]
         stored = None if weights is None else ir.convenience.get_const_tensor(weights)
-        if edit.weights and stored is not None:
-            made = ir.LazyTensor(
-                partial(_changed, stored, edit), stored.dtype, ir.Shape(stored.shape.numpy())
-            )
-            node.replace_input_with(_WEIGHTS, self.nodes.initializer(f"{name}/weights", made))
+        if edit.weights and stored is not None and not edit.quantized:
+            changed = self.nodes.constant(f"{name}/weights", edit.weights(stored.numpy()))
+            node.replace_input_with(_WEIGHTS, changed)
         if edit.bias is not None and node.op_type == "MatMul":
             self.biases[node] = edit.bias.astype(np.float32)
         elif edit.bias is not None:
@@ -105,8 +87,3 @@ class Editor:
             node.replace_input_with(
                 _BIAS, self.nodes.constant(f"{name}/bias", edit.bias.astype(np.float32))
             )
-
-
-def _changed(stored: Any, edit: LayerEdit) -> ir.Tensor[Any]:
-    assert edit.weights
-    return ir.Tensor(edit.weights(stored.numpy()))

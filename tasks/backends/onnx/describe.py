@@ -15,7 +15,7 @@ from calispan.tasks.backends.onnx.protos import lay_out
 from calispan.tasks.backends.onnx.skeleton import OWN_FILE, skeleton
 from calispan.tasks.graph.tensors import InputSpec, Tensor
 from calispan.tasks.models.model import Model, Pixels, Subgraph
-from calispan.tasks.models.weight_files import digest_with, weight_files
+from calispan.tasks.models.weight_files import weight_files
 from calispan.tasks.support.errors import listing
 
 _QUANTIZING = ("QuantizeLinear", "DynamicQuantize", "QLinear", "ConvInteger", "MatMulInteger")
@@ -54,7 +54,7 @@ def describe(path: Path, content: bytes) -> Model:
         label=str(path),
         path=path.absolute(),
         format="onnx",
-        digest=digest_with(file_digest, files),
+        digest=file_digest,
         file_digest=file_digest,
         weight_files=files,
         inputs=inputs,

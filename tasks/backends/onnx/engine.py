@@ -19,6 +19,7 @@ def start_session(
     files: Mapping[str, bytes] | None = None,
     fuse_qdq: bool = True,
     probed: bool = False,
+    prepack: bool = True,
 ) -> Any:
     """External data is read from `files`, by their names, or else from the folder."""
     options = onnxruntime.SessionOptions()
@@ -37,6 +38,8 @@ def start_session(
     options.add_session_config_entry(key, str(Path() if files else follow_links(proto, folder)))
     if not fuse_qdq:  # An integer kernel would round the activations too.
         options.add_session_config_entry("session.disable_quant_qdq", "1")
+    if not prepack:  # The weights then stay mapped, at some cost in speed.
+        options.add_session_config_entry("session.disable_prepacking", "1")
     if files:
         lengths = list(map(len, files.values()))
         options.add_external_initializers_from_files_in_memory(

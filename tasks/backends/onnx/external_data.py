@@ -5,14 +5,20 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from calispan.tasks.backends.onnx.skeleton import OWN_FILE
+import numpy as np
+
+from calispan.tasks.backends.onnx.skeleton import OWN_FILE, own_extent
 from calispan.tasks.storage.paths import is_remote, read_range
 from calispan.tasks.support.errors import file_errors
+from calispan.tasks.support.mapped import LARGE_BYTES
+
+ALIGNMENT = 2**12
+"""A runtime maps weights best if they start on a page."""
 
 
 def locations(proto: Any) -> list[Any]:
     """Each entry that names a file."""
-    entries = (entry for tensor in _stored_tensors(proto) for entry in tensor.external_data)
+    entries = (entry for tensor in stored_tensors(proto) for entry in tensor.external_data)
     return [entry for entry in entries if entry.key == "location"]
 
 
@@ -34,18 +40,35 @@ def follow_links(proto: Any, folder: Path) -> Path:
 
 def take_in(proto: Any, folder: Path) -> None:
     """Move the weights into the model itself."""
-    for tensor in _stored_tensors(proto):
-        place = {entry.key: entry.value for entry in tensor.external_data}
-        if place and place["location"] != OWN_FILE:
-            path, start = folder / place["location"], int(place.get("offset", 0))
-            with file_errors(path):
-                length = int(place["length"]) if "length" in place else None
-                tensor.raw_data = read_range(path, start, length)
-            tensor.ClearField("external_data")
-            tensor.ClearField("data_location")
+    for tensor in stored_tensors(proto):
+        if tensor.external_data and not own_extent(tensor):
+            put_inside(tensor, bytes(external_bytes(tensor, folder)))
 
 
-def _stored_tensors(proto: Any) -> Iterator[Any]:
+def external_bytes(tensor: Any, folder: Path) -> memoryview:
+    """Mapped, if they are on a disk."""
+    place = {entry.key: entry.value for entry in tensor.external_data}
+    path, start = folder / place["location"], int(place.get("offset", 0))
+    length = int(place["length"]) if "length" in place else None
+    with file_errors(path):
+        if is_remote(path) or (length or 0) < LARGE_BYTES:
+            return memoryview(read_range(path, start, length))
+        return np.memmap(path, mode="r")[start:][:length].data
+
+
+def put_inside(tensor: Any, content: bytes) -> None:
+    tensor.raw_data = content
+    tensor.ClearField("external_data")
+    tensor.ClearField("data_location")
+
+
+def point_to(tensor: Any, file: str, offset: int, length: int) -> None:
+    tensor.ClearField("external_data")
+    for key, value in {"location": file, "offset": offset, "length": length}.items():
+        tensor.external_data.add(key=key, value=str(value))
+
+
+def stored_tensors(proto: Any) -> Iterator[Any]:
     yield from _in_graph(proto.graph)
     for function in proto.functions:
         yield from _in_attributes(function.attribute_proto)

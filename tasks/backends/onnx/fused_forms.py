@@ -8,7 +8,8 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from calispan.tasks.backends.onnx.nodes import Nodes
-from calispan.tasks.core.grid import round_weights, storable, weight_scales
+from calispan.tasks.schemes import WEIGHTS_8
+from calispan.tasks.schemes.format import Format
 
 RUNTIME_DOMAIN = "com.microsoft"
 _LSTM_INPUTS = 8
@@ -44,8 +45,8 @@ def as_gemm(nodes: Nodes, node: ir.Node, rows: ir.Value, outputs: int) -> ir.Nod
 
 def gather_integers(nodes: Nodes, node: ir.Node, name: str, table: NDArray[Any], axis: int) -> None:
     """An int8 table with a scale for each row. Only the rows that are gathered are scaled."""
-    scales = storable(weight_scales(table, axis, 8), table.dtype.name)
-    steps = nodes.shared(f"{name}_quantized", round_weights(table, scales, axis, 8))
+    found = WEIGHTS_8.round_weights(table, axis)
+    steps, scales = nodes.shared(f"{name}_quantized", found.integers), found.scales
     shape = [-1 if i == axis % table.ndim else 1 for i in range(table.ndim)]
     indices, (result,) = node.inputs[1], node.outputs
     assert indices
@@ -61,14 +62,13 @@ def gather_integers(nodes: Nodes, node: ir.Node, name: str, table: NDArray[Any],
 
 
 def as_dynamic_lstm(
-    nodes: Nodes, node: ir.Node, weights: Sequence[NDArray[Any]], bits: int
+    nodes: Nodes, node: ir.Node, weights: Sequence[NDArray[Any]], stored_as: Format
 ) -> None:
     """The runtime's one integer LSTM. It takes and gives floats, and rounds them at each step."""
     parameters = []
     for position, matrix in enumerate(weights, 1):
-        rows = matrix.reshape(-1, matrix.shape[-1])
-        scales = storable(weight_scales(rows, 0, bits), "float32")
-        steps = round_weights(rows, scales, 0, bits).reshape(matrix.shape).swapaxes(1, 2)
+        found = stored_as.round_weights(matrix.reshape(-1, matrix.shape[-1]), 0)
+        steps, scales = np.reshape(found.integers, matrix.shape).swapaxes(1, 2), found.scales
         name = f"{node.name or 'lstm'}/weights_{position}"
         stored, *own = nodes.stored_weights(name, steps, scales.reshape(matrix.shape[:2]))
         node.replace_input_with(position, stored)

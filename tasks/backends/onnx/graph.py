@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 from calispan.tasks.backends.onnx.ir_models import infer_shapes, names_by_key, read_model
 from calispan.tasks.backends.onnx.layout import is_call
 from calispan.tasks.graph import Graph, Kind, Layer, Operator, Scope, TensorType, Window
-from calispan.tasks.models.model import Loaded, Model
+from calispan.tasks.models.files import ModelFiles
+from calispan.tasks.models.model import Model
 from calispan.tasks.support.lazy import Lazy
 
 _NAMES = {
@@ -57,7 +58,7 @@ _CONTROLS = {
 _KINDS = {name: kind for kind, names in _NAMES.items() for name in names.split()}
 
 
-def read_graph(loaded: Loaded) -> Graph:
+def read_graph(loaded: ModelFiles) -> Graph:
     return graph_of(read_model(loaded), loaded.model)
 
 

@@ -10,12 +10,12 @@ from calispan.tasks.backends.onnx.external_data import follow_links
 from calispan.tasks.backends.onnx.protos import lay_out, on_opset, runnable
 from calispan.tasks.backends.onnx.skeleton import own_extent, skeleton
 from calispan.tasks.graph.tensors import TensorKey
-from calispan.tasks.models.model import Loaded
+from calispan.tasks.models.files import ModelFiles
 
 _NAMES_BY_KEY, _MAPS = "calispan_names", "calispan_maps"
 
 
-def read_model(loaded: Loaded, least_opset: int = 0) -> ir.Model:
+def read_model(loaded: ModelFiles, least_opset: int = 0) -> ir.Model:
     """As laid out. Its large weights are views of the file's bytes."""
     proto, folder = (
         skeleton(loaded.content, loaded.model.file_digest, loaded.model.label),

@@ -1,9 +1,11 @@
 """Add nodes to an ONNX graph, under names that are not taken."""
 
 import hashlib
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,7 +13,9 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from calispan.tasks.backends.onnx.graph import subgraphs_of
-from calispan.tasks.core.grid import Grid
+from calispan.tasks.models.files import ONE_USE
+from calispan.tasks.schemes.format import Grid
+from calispan.tasks.support.mapped import LARGE_BYTES, Mapped
 
 _ALLOWZERO_OPSET = 14
 
@@ -25,25 +29,34 @@ class Place:
 class Nodes:
     """Each new node goes just before the node that is given. Initializers go in the main graph."""
 
-    def __init__(self, graph: ir.Graph) -> None:
-        self._graph = graph
+    def __init__(self, graph: ir.Graph, scratch: Path | None) -> None:
+        self._graph, self._scratch = graph, scratch
         self._taken = set(ir.convenience.create_value_mapping(graph))
         self._has_subgraphs = any(map(subgraphs_of, graph))
         self._shared: dict[object, ir.Value] = {}
         self._node_names = {node.name for node in graph.all_nodes()}
 
-    def constant(self, name: str, values: NDArray[Any]) -> ir.Value:
-        return self.initializer(name, ir.Tensor(np.asarray(values, order="C")))
+    def constant(self, name: str, values: NDArray[Any] | Mapped) -> ir.Value:
+        """A large one goes to the scratch folder, if there is one."""
+        if not isinstance(values, Mapped):
+            if not self._scratch or values.nbytes < LARGE_BYTES:
+                return self._initializer(name, ir.Tensor(np.asarray(values, order="C")))
+            values = Mapped.saved(values, self._scratch, ONE_USE)
+        dtype, file = np.dtype(values.dtype), values.file
+        place = file.name, values.offset, math.prod(values.shape) * dtype.itemsize
+        kind, shape = ir.DataType.from_numpy(dtype), ir.Shape(values.shape)
+        stored = ir.ExternalTensor(*place, kind, shape=shape, name=name, base_dir=file.parent)
+        return self._initializer(name, stored)
 
-    def shared(self, name: str, values: NDArray[Any]) -> ir.Value:
+    def shared(self, name: str, given: NDArray[Any] | Mapped) -> ir.Value:
         """Stored once, however many layers have these very values, as two branches may."""
-        values = np.asarray(values, order="C")
+        values = np.asarray(given, order="C")
         key = values.shape, values.dtype, hashlib.sha1(values.data, usedforsecurity=False).digest()
         if key not in self._shared:
-            self._shared[key] = self.constant(name, values)
+            self._shared[key] = self.constant(name, given)
         return self._shared[key]
 
-    def initializer(self, name: str, tensor: Any) -> ir.Value:
+    def _initializer(self, name: str, tensor: Any) -> ir.Value:
         tensor.name = self._fresh(name)
         value = ir.Value(
             name=tensor.name,
@@ -129,10 +142,10 @@ class Nodes:
         return node.outputs[0]
 
     def stored_weights(
-        self, name: str, steps: NDArray[Any], scales: NDArray[Any]
+        self, name: str, steps: NDArray[Any] | Mapped, scales: NDArray[Any]
     ) -> list[ir.Value]:
         zeros = np.zeros(scales.shape, steps.dtype)
-        store = self.shared if steps.ndim > 1 and self._has_subgraphs else self.constant
+        store = self.shared if len(steps.shape) > 1 and self._has_subgraphs else self.constant
         parts = self.constant(f"{name}_scale", scales), self.constant(f"{name}_zero_point", zeros)
         return [store(f"{name}_quantized", steps), *parts]
 

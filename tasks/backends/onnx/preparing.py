@@ -1,20 +1,53 @@
-"""Put a float ONNX model into one file, on an operator set that can hold its quantized form."""
+"""Make a float ONNX model ready: its weights where we need them, and a recent operator set."""
+
+import os
+from pathlib import Path
+
+from onnx.external_data_helper import uses_external_data
 
 from calispan.tasks.backends.onnx.engine import runtime_errors
-from calispan.tasks.backends.onnx.external_data import take_in
+from calispan.tasks.backends.onnx.external_data import (
+    ALIGNMENT,
+    external_bytes,
+    point_to,
+    put_inside,
+    stored_tensors,
+    take_in,
+)
 from calispan.tasks.backends.onnx.protos import lay_out, on_opset, parse
-from calispan.tasks.models.model import Loaded
+from calispan.tasks.backends.onnx.skeleton import own_extent, skeleton
+from calispan.tasks.models.files import ModelFiles
+from calispan.tasks.schemes import INT16, Scheme
+from calispan.tasks.support.mapped import LARGE_BYTES
 
 # The first operator sets with scales per channel, with float16 scales, and with int16.
 _PER_CHANNEL_OPSET, _FLOAT16_OPSET, INT16_OPSET = 13, 19, 21
 
 
-def prepare(loaded: Loaded, dtype: str) -> bytes:
-    model = loaded.model
+def moved(files: ModelFiles, scratch: Path) -> bytes | None:
+    model = files.model
+    proto, file = skeleton(files.content, model.file_digest, model.label), scratch / "float.data"
+    with file.open("wb") as stream:
+        for tensor in filter(uses_external_data, stored_tensors(proto)):
+            start, length = own_extent(tensor) or (0, 0)
+            own = memoryview(files.content)[start : start + length]
+            values = own if length else external_bytes(tensor, model.path.parent)
+            if len(values) < LARGE_BYTES:  # Shapes and axes must be at hand.
+                put_inside(tensor, bytes(values))
+            else:
+                stream.seek(-stream.tell() % ALIGNMENT, os.SEEK_CUR)
+                point_to(tensor, file.name, stream.tell(), stream.write(values))
+    return bytes(proto.SerializeToString())
+
+
+def prepare(files: ModelFiles, scheme: Scheme) -> bytes:
+    model = files.model
     halves = any(tensor.dtype == "float16" for tensor in model.tensors)
-    needed = INT16_OPSET if dtype == "int16" else _FLOAT16_OPSET if halves else _PER_CHANNEL_OPSET
-    proto = parse(loaded.content, model.label)
-    take_in(proto, model.path.parent)
+    wide = scheme.activations == INT16
+    needed = INT16_OPSET if wide else _FLOAT16_OPSET if halves else _PER_CHANNEL_OPSET
+    proto = parse(files.content, model.label)
+    if not model.scratch:
+        take_in(proto, model.path.parent)
     lay_out(proto, model.label)
     with runtime_errors():
         # Converted before recording, since conversion can add tensors that need a range.

@@ -21,19 +21,13 @@ from calispan.tasks.backends.onnx.fused_forms import (
 from calispan.tasks.backends.onnx.graph import graph_of
 from calispan.tasks.backends.onnx.ir_models import read_model, serialised
 from calispan.tasks.backends.onnx.preparing import INT16_OPSET
-from calispan.tasks.backends.protocol import Built
-from calispan.tasks.core.grid import (
-    Grid,
-    fitting_bias,
-    grid_for,
-    round_weights,
-    storable,
-    weight_scales,
-)
-from calispan.tasks.core.recipe import FLOAT, SELECTION, Recipe
+from calispan.tasks.backends.protocol import Outcome
 from calispan.tasks.graph import Graph, Kind, Layer, Operator
 from calispan.tasks.graph.edits import Edits
-from calispan.tasks.models.model import Loaded
+from calispan.tasks.models.files import ModelFiles
+from calispan.tasks.schemes import ACTIVATIONS, FLOAT, INT8, INT16, UINT8, Scheme
+from calispan.tasks.schemes.format import Format, Grid, least_scales_for
+from calispan.tasks.targets.recipe import Recipe
 
 # These only pick or move values, so their results stay on their input's grid.
 _SAME_GRID = {
@@ -53,28 +47,29 @@ _TYPED_QUANTIZE_OPSET = 21
 _PROPAGATED_OVER = {"MaxPool", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Slice"}
 
 
-def quantize(prepared: Loaded, edits: Edits, recipe: Recipe) -> Built:
-    wide = any(decision.dtype == "int16" for decision in recipe.operators.values())
-    editor = Editor(read_model(prepared, INT16_OPSET if wide else 0), edits)
+def quantize(prepared: ModelFiles, edits: Edits, recipe: Recipe) -> tuple[bytes, Outcome]:
+    wide = any(decision.scheme.activations == INT16 for decision in recipe.operators.values())
+    editor = Editor(read_model(prepared, INT16_OPSET if wide else 0), edits, prepared.model.scratch)
     outputs = [
         (value.type, value.shape and value.shape.copy()) for value in editor.model.graph.outputs
     ]
-    writer = _Writer(editor, graph_of(editor.model, prepared.model), recipe)
+    writer = _Writer(editor, graph_of(editor.model, prepared.model), edits, recipe)
     writer.write()
     for value, declared in zip(editor.model.graph.outputs, outputs, strict=True):
         value.type, value.shape = declared  # Reading the graph may have renamed dynamic axes.
     content = serialised(editor.finished())
-    return Built(content, writer.integer, writer.grids, writer.dynamic)
+    return content, Outcome(writer.integer, writer.grids, writer.dynamic)
 
 
 class _Writer:
-    def __init__(self, editor: Editor, graph: Graph, recipe: Recipe) -> None:
+    def __init__(self, editor: Editor, graph: Graph, edits: Edits, recipe: Recipe) -> None:
         self.model, self._graph, self._recipe = editor.model, graph, recipe
         self.integer: dict[str, str] = {}
         self.grids: dict[str, Grid] = {}
         self.dynamic: list[str] = []
         self._nodes, self._biases = editor.nodes, editor.biases
-        self._fast = SELECTION in recipe.steps and not recipe.integer_only
+        self._target, self._fast = recipe.target, recipe.target.floats_between_layers
+        self._given = {name: edit.quantized for name, edit in edits.layers.items()}
         self._shared: dict[tuple[Any, ...], ir.Value] = {}
         self._stored: dict[tuple[Any, ...], list[ir.Value]] = {}
         self._on_grid: dict[ir.Value, Grid] = {}
@@ -90,32 +85,30 @@ class _Writer:
         for node, operator in known:
             if operator.name in self.integer:  # It was fused into the one before it.
                 continue
-            dtype = self._recipe.precision(operator.name)
+            scheme = self._recipe.scheme(operator.name)
             data = list(self._data_inputs(node, operator))
             if operator.kind in (Kind.RECURRENT, Kind.CALL):
-                self._lstm(node, operator, dtype)
-            elif dtype != FLOAT and data and self._worth_quantizing(node, operator):
-                self._quantize(node, operator, data, dtype)
+                self._lstm(node, operator, scheme)
+            elif scheme != FLOAT and data and self._worth_quantizing(node, operator):
+                self._quantize(node, operator, data, scheme)
             elif self._graph.layer(operator):
                 self._keep_in_float(node, operator)
         if self.model.opset_imports.get("", 0) >= _TYPED_QUANTIZE_OPSET:
             self._stop_propagation()
 
-    def _lstm(self, node: ir.Node, operator: Operator, dtype: str) -> None:
+    def _lstm(self, node: ir.Node, operator: Operator, scheme: Scheme) -> None:
         """Other recurrent operators have no integer kernel, and a call's own ends stay floats."""
         names, constants = operator.inputs[1:3], self._graph.constants
-        plain = all(x in constants and self._graph.type_of(x).dtype == FLOAT for x in names)
+        plain = all(x in constants and self._graph.type_of(x).dtype == FLOAT.name for x in names)
         if (
             node.op_type == "LSTM"
-            and dtype != FLOAT
+            and scheme.weights
             and plain
             and not node.attributes.get_int("layout")
         ):
-            as_dynamic_lstm(
-                self._nodes, node, [constants[x] for x in names], self._recipe.weight_bits
-            )
+            as_dynamic_lstm(self._nodes, node, [constants[x] for x in names], scheme.weights)
             self.model.opset_imports.setdefault(RUNTIME_DOMAIN, 1)
-            self.integer[operator.name] = dtype
+            self.integer[operator.name] = scheme.name
             self.dynamic.append(operator.name)
 
     def _data_inputs(self, node: ir.Node, operator: Operator) -> Iterator[int]:
@@ -126,29 +119,33 @@ class _Writer:
             )
             # A norm's parameters are few, and no kernel is the faster for their being integers.
             is_parameter = operator.kind is Kind.NORM and layer and position != layer.data
-            if is_data and (self._recipe.integer_only or not is_parameter):
+            if is_data and (not self._target.allows_float or not is_parameter):
                 yield position
 
     def _worth_quantizing(self, node: ir.Node, operator: Operator) -> bool:
         """Moving float values about gains nothing from integers."""
-        if self._recipe.integer_only or self._graph.layer(operator):
+        if not self._target.allows_float or self._graph.layer(operator):
             return True
         return operator.op_type not in _SAME_GRID or node.inputs[0] in self._on_grid
 
-    def _quantize(self, node: ir.Node, operator: Operator, data: list[int], dtype: str) -> None:
-        layer, constants = self._graph.layer(operator), self._graph.constants
-        self.integer[operator.name] = dtype
-        weights = constants.get(operator.inputs[layer.weights]) if layer else None
-        if layer and weights is not None:
+    def _quantize(self, node: ir.Node, operator: Operator, data: list[int], scheme: Scheme) -> None:
+        layer, constants, own = (
+            self._graph.layer(operator),
+            self._graph.constants,
+            scheme.activations,
+        )
+        assert own
+        self.integer[operator.name] = scheme.name
+        if layer and (name := operator.inputs[layer.weights]) in constants:
             if operator.kind is Kind.LOOKUP and self._fast:
-                gather_integers(self._nodes, node, operator.inputs[0], weights, operator.axis)
+                gather_integers(self._nodes, node, name, constants[name], operator.axis)
                 return
             if operator.kind in (Kind.CONVOLUTION, Kind.PRODUCT):
-                node, done = self._layer(node, operator, layer, weights, dtype)
+                node, done = self._layer(node, operator, layer, scheme)
                 data = [position for position in data if position not in done]
         for position in data:
-            self._input(node, position, operator.inputs[position], dtype)
-        if self._fast and layer and self._gives_floats(operator):
+            self._input(node, position, operator.inputs[position], own)
+        if self._target.gives_floats(self._graph, operator, self._recipe.integer):
             return
         for value, name in zip(node.outputs, operator.outputs, strict=False):
             if self._graph.type_of(name).dtype in _TYPES:
@@ -156,40 +153,31 @@ class _Writer:
                 if source and operator.op_type in _SAME_GRID and not _overshoots(node):
                     self._output(value, name, source)
                 else:
-                    name = self._fuse_rectifier(value, name, dtype)
-                    self._output(value, name, self._grid(name, dtype))
+                    name = self._fuse_rectifier(value, name, scheme)
+                    self._output(value, name, self._grid(name, own))
 
-    def _gives_floats(self, layer: Operator) -> bool:
-        """That spares one rounding. A product's kernel can do it at no cost, and in a transformer,
-        the convolution that embeds the input is too small for its kernel to matter.
-        """
-        if layer.kind is Kind.CONVOLUTION and self._graph.has_attention:
-            return all(
-                self._recipe.precision(x.name) == FLOAT for x in self._graph.readers[layer.name]
-            )
-        return layer.kind is Kind.PRODUCT
-
-    def _grid(self, name: str, dtype: str) -> Grid:
+    def _grid(self, name: str, own: Format) -> Grid:
         if name in self._graph.constants:
             values = np.nan_to_num(self._graph.constants[name])
             ends = values.min(initial=0), values.max(initial=0)
         else:
             ends = self._recipe.ranges[name]
         # The runtime's x86 kernels take uint8, and it converts int8 only where one node reads it.
-        stored = "uint8" if self._fast and dtype == "int8" else dtype
-        return grid_for(*ends, stored, self._graph.type_of(name).dtype)
+        stored = UINT8 if self._fast and own == INT8 else own
+        return stored.grid(*ends, self._graph.type_of(name).dtype)
 
-    def _input(self, node: ir.Node, position: int, name: str, dtype: str) -> Grid:
+    def _input(self, node: ir.Node, position: int, name: str, own: Format) -> Grid:
         value, float_type = node.inputs[position], self._graph.type_of(name).dtype
         assert value is not None
-        grid, key = self._on_grid.get(value), (value, dtype, node.graph)
-        grid = grid if grid and (grid.dtype == "int16") == (dtype == "int16") else None
+        grid, key = self._on_grid.get(value), (value, own, node.graph)
+        grid = grid if grid and ACTIVATIONS[grid.dtype].bits == own.bits else None
         # The runtime fuses an operator only with a pair that is in the same subgraph.
         if not grid or value.graph is not node.graph:
             if key not in self._shared:
-                grid = grid or self._grid(name, dtype)
+                grid = grid or self._grid(name, own)
                 if name in self._graph.constants:
-                    steps = grid.quantize(self._graph.constants[name])
+                    values = np.nan_to_num(self._graph.constants[name].astype(float))
+                    steps = ACTIVATIONS[grid.dtype].quantize(values, grid.scale, grid.zero_point)
                     stored = self._nodes.constant(f"{name}_quantized", steps)
                     made = self._nodes.dequantize(stored, name, grid, float_type, node)
                 else:
@@ -205,26 +193,30 @@ class _Writer:
         self._on_grid[made] = self.grids[name] = grid
 
     def _layer(
-        self, node: ir.Node, operator: Operator, layer: Layer, weights: NDArray[Any], dtype: str
+        self, node: ir.Node, operator: Operator, layer: Layer, scheme: Scheme
     ) -> tuple[ir.Node, list[int]]:
         """Returns the node that is now the layer, and the inputs that are dealt with."""
-        name, bits = operator.inputs[layer.weights], self._recipe.weight_bits
-        axis = None
+        assert scheme.weights and scheme.activations
+        name, axis = operator.inputs[layer.weights], None
+        shape = [length or 0 for length in self._graph.type_of(name).shape or ()]
         if layer.weight_axis is not None and (
-            operator.kind is Kind.CONVOLUTION or (weights.ndim == 2 and layer.weights)
+            operator.kind is Kind.CONVOLUTION or (len(shape) == 2 and layer.weights)
         ):
-            axis = layer.weight_axis % weights.ndim
-        bias = self._biases.pop(node, self._bias(node, operator, weights, axis))
+            axis = layer.weight_axis % len(shape)
+        bias = None if axis is None else self._bias(node, operator, shape[axis])
+        bias = self._biases.pop(node, bias)
         if node.op_type == "MatMul" and axis is not None and (self._fast or bias is not None):
-            node = as_gemm(self._nodes, node, self._rows(node, len(weights)), weights.shape[1])
-        source = self._input(node, layer.data, operator.inputs[layer.data], dtype)
-        scales = weight_scales(weights, axis, bits)
-        scales = scales if bias is None else fitting_bias(scales, bias, source.scale)
-        scales = storable(scales, weights.dtype.name)
-        key = (name, axis, scales.tobytes())
+            node = as_gemm(self._nodes, node, self._rows(node, shape[0]), shape[1])
+        source = self._input(node, layer.data, operator.inputs[layer.data], scheme.activations)
+        least = np.zeros(()) if bias is None else least_scales_for(bias, source.scale)
+        if given := self._given.get(operator.name):
+            found = given.with_least_scales(least)
+        else:
+            found = scheme.weights.round_weights(self._graph.constants[name], axis, least)
+        scales = found.scales
+        key = (name, axis, scales.tobytes(), given)
         if key not in self._stored:
-            steps = round_weights(weights, scales, axis, bits)
-            self._stored[key] = self._nodes.stored_weights(name, steps, scales)
+            self._stored[key] = self._nodes.stored_weights(name, found.integers, scales)
         if (key, node.graph) not in self._shared:
             self._shared[key, node.graph] = self._nodes.weights(name, self._stored[key], axis, node)
         node.replace_input_with(layer.weights, self._shared[key, node.graph])
@@ -238,7 +230,7 @@ class _Writer:
                 _BIAS, self._nodes.weights(f"{operator.name}/bias", stored, 0, node)
             )
         # Any other constant bias is better left in float, where that is allowed.
-        left = bias is not None or (self._graph.bias(operator) and not self._recipe.integer_only)
+        left = bias is not None or (self._graph.bias(operator) and self._target.allows_float)
         return node, [layer.data, layer.weights, *([_BIAS] if left else [])]
 
     def _rows(self, node: ir.Node, width: int) -> ir.Value:
@@ -253,18 +245,15 @@ class _Writer:
             )
         return self._shared[key]
 
-    def _bias(
-        self, node: ir.Node, operator: Operator, weights: NDArray[Any], axis: int | None
-    ) -> NDArray[Any] | None:
+    def _bias(self, node: ir.Node, operator: Operator, channels: int) -> NDArray[Any] | None:
         """One that can be stored as int32. In float16, its scale would be too small to store."""
         bias = self._graph.constants.get(self._graph.bias(operator))
         plain = all(node.attributes.get_float(name, 1.0) == 1 for name in ("alpha", "beta"))
-        if bias is None or axis is None or not plain or bias.dtype != np.float32:
+        if bias is None or not plain or bias.dtype != np.float32:
             return None
-        channels = weights.shape[axis]
         return bias.ravel() if bias.shape in ((channels,), (1, channels)) else None
 
-    def _fuse_rectifier(self, value: ir.Value, name: str, dtype: str) -> str:
+    def _fuse_rectifier(self, value: ir.Value, name: str, scheme: Scheme) -> str:
         """A grid that starts at zero does the work of a Relu. Returns the tensor that is left."""
         readers = self._graph.readers[name]
         if len(readers) != 1 or value.is_graph_output() or readers[0].kind is not Kind.RECTIFIER:
@@ -274,14 +263,15 @@ class _Writer:
             return name
         if value.consumers()[0].op_type != reader.op_type:  # A reshape was put in between.
             return name
-        if not dtype == self._recipe.precision(reader.name) == "int8" or reader.inputs[0] != name:
+        alike = scheme == self._recipe.scheme(reader.name) and scheme.activations == INT8
+        if not alike or reader.inputs[0] != name:
             return name
         low, high = self._recipe.ranges[reader.name]
         bottom, top = self._bounds(reader)
         if not bottom == 0 <= low <= high <= top or high == 0:
             return name
         self._nodes.bypass(value.consumers()[0], value)
-        self.integer[reader.name] = dtype
+        self.integer[reader.name] = scheme.name
         return reader.name
 
     def _bounds(self, rectifier: Operator) -> tuple[float, float]:

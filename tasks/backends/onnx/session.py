@@ -31,14 +31,16 @@ from calispan.tasks.backends.onnx.skeleton import OWN_FILE, own_extent, skeleton
 from calispan.tasks.backends.protocol import Enter, Probes
 from calispan.tasks.backends.reductions import is_tame
 from calispan.tasks.core.statistic import Repeats
-from calispan.tasks.models.model import Loaded
+from calispan.tasks.models.files import ModelFiles
+
+_MOST_PREPACKED_BYTES = 2**30
 
 
 class _RunningCopy:
     """The loaded model. ONNX Runtime lets threads run it at once, so they share its weights."""
 
     def __init__(
-        self, loaded: Loaded, probes: Probes, example: Sequence[Any], shapes: Sequence[Any]
+        self, loaded: ModelFiles, probes: Probes, example: Sequence[Any], shapes: Sequence[Any]
     ) -> None:
         """A subgraph need not declare its inputs' types, so they are taken from the `example`."""
         model, number = loaded.model, probes.subgraph or 0
@@ -87,7 +89,12 @@ class _RunningCopy:
             {OWN_FILE: loaded.content} if any(map(own_extent, proto.graph.initializer)) else None
         )
         self.engine = start_session(
-            proto, model.path.parent, files=files, fuse_qdq=probes.as_stored, probed=probes.reduce
+            proto,
+            model.path.parent,
+            files=files,
+            fuse_qdq=probes.as_stored,
+            probed=probes.reduce,
+            prepack=not model.scratch or loaded.size < _MOST_PREPACKED_BYTES,
         )
 
 
@@ -96,7 +103,7 @@ _loading = threading.Lock()
 
 
 class OnnxSession:
-    def __init__(self, loaded: Loaded, probes: Probes) -> None:
+    def __init__(self, loaded: ModelFiles, probes: Probes) -> None:
         self._model, self._results = loaded.model, dict[str, Any]()
         self._shapes: object = None
         own = loaded.model.columns_of(probes.subgraph) if probes.subgraph else ()
@@ -105,7 +112,7 @@ class OnnxSession:
         if not self._of_subgraph:
             self._load(loaded, probes, ())
 
-    def _load(self, loaded: Loaded, probes: Probes, example: Sequence[Any]) -> None:
+    def _load(self, loaded: ModelFiles, probes: Probes, example: Sequence[Any]) -> None:
         """Lengths can change from turn to turn, so they are left open, except for a Scan."""
         found = (getattr(value, "shape", None) for value in example)
         shapes = tuple(x if self._scans or not x else (None,) * len(x) for x in found)

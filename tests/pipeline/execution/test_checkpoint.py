@@ -11,12 +11,12 @@ import pytest
 import xarray
 
 import calispan
-from calispan.pipeline.jobs import plan as planning
+from calispan.pipeline.measuring import plan as planning
 from tests import models
 from tests.helpers import ROOT, die, random_samples, refused, snapshot, warned, write_dataset
 
 OUTPUTS = ["runs.bin", "runs.zarr", "runs.h5"]
-RECORD = "calispan.pipeline.jobs.plan.record_chunk"
+RECORD = "calispan.pipeline.measuring.plan.record_chunk"
 PUBLISH = "calispan.pipeline.publishing.publish"
 CHECKPOINT = "calispan.pipeline.execution.checkpoint"
 

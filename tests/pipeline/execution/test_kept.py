@@ -30,7 +30,7 @@ def test_later_tries_record_nothing_and_give_the_same_models(build, monkeypatch)
     expected = [made(**options) for options in tries]
     assert len(set(expected)) >= 4
     assert made(**tries[0], runs="kept.zarr") == expected[0]
-    monkeypatch.setattr("calispan.pipeline.jobs.plan.record_chunk", lambda *_: 1 / 0)
+    monkeypatch.setattr("calispan.pipeline.measuring.plan.record_chunk", lambda *_: 1 / 0)
     assert [made(**options, runs="kept.zarr") for options in tries[1:]] == expected[1:]
 
 

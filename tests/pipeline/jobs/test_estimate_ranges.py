@@ -1,4 +1,5 @@
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -7,7 +8,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 import calispan
-from calispan.tasks.core.scales import scale_and_zero_point
+from calispan.tasks.schemes import ACTIVATIONS
 from tests.helpers import make_runs, refused
 
 F = np.float32
@@ -87,7 +88,8 @@ def test_moving_average_to_the_bit(table, size):
     ],
 )
 def test_ones_scales(ends, dtype, scale, zero):
-    assert scale_and_zero_point(*ends, dtype) == (pytest.approx(scale, rel=1e-6), zero)
+    grid = replace(ACTIVATIONS[dtype], like_one=True).grid(*ends)
+    assert grid == (dtype, pytest.approx(scale, rel=1e-6), zero)
 
 
 @pytest.mark.parametrize("method", ["minmax", "percentile", "moving-average"])

@@ -10,7 +10,7 @@ import pytest
 
 import calispan
 from calispan.pipeline.execution import graph
-from calispan.pipeline.jobs import plan
+from calispan.pipeline.measuring import plan
 from calispan.tasks.core import stream
 from calispan.tasks.methods import METHODS, streaming
 from tests.helpers import random_samples, snapshot

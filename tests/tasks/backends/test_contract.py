@@ -6,12 +6,21 @@ import numpy as np
 import pytest
 
 import calispan
-from calispan.tasks.backends import backend_for, derived, open_session, read_graph, with_content
+from calispan.tasks.backends import (
+    derived,
+    open_session,
+    prepare,
+    read_graph,
+    runtime_for,
+    with_content,
+    writer_for,
+)
 from calispan.tasks.backends.protocol import Probes
-from calispan.tasks.core.recipe import Decision, Recipe
 from calispan.tasks.graph import Kind
 from calispan.tasks.graph.edits import Edits
 from calispan.tasks.inference import probe
+from calispan.tasks.targets import choose_target
+from calispan.tasks.targets.recipe import Decision, Recipe
 from tests import models
 from tests.helpers import FLT_MAX, entries, f32, random_samples, warned, write_dataset
 from tests.references import one_minmax, parse_ommd
@@ -132,22 +141,18 @@ def test_a_model_is_prepared_quantized_and_run_without_its_file(network):
     samples = random_samples(9, network.model.inputs[0].shape)
     ranges = calispan.estimate_ranges(calispan.record(samples, network.model))
     network.model.path.unlink()
-    backend = backend_for(network.model.format)
-    prepared = derived(network.model, backend.prepare(network, "int8"))
-    graph = read_graph(prepared)
-    operators = {op.name: Decision("int8") for op in graph.operators}
-    ends = dict.fromkeys(
-        graph.inputs + graph.outputs if backend.INTEGER_ENDS else (), Decision("int8")
-    )
-    bits, table = backend.weight_bits("int8")[0], {name: ranges[name] for name in ranges}
-    built = backend.quantize(
-        prepared, Edits(), Recipe("minmax", "int8", bits, table, operators, ends)
-    )
-    assert built.integer == dict.fromkeys(operators, "int8")
-    quantized = derived(network.model, built.content)
+    target, writer = choose_target(network.model), writer_for(network.model.format)
+    prepared = prepare(network, target.scheme)
+    graph, integer = read_graph(prepared), Decision(target.scheme)
+    operators = {op.name: integer for op in graph.operators}
+    io = dict.fromkeys(graph.inputs + graph.outputs if target.integer_tensors else (), integer)
+    recipe = Recipe("minmax", target, {name: ranges[name] for name in ranges}, operators, io)
+    content, outcome = writer.quantize(prepared, Edits(), recipe)
+    assert outcome.integer == dict.fromkeys(operators, "int8")
+    quantized, runtime = derived(network.model, content), runtime_for(network.model.format)
     assert "already quantized" in quantized.model.refusal
     outputs = []
-    for loaded in (network, prepared, backend.float_view(quantized, [0], ()).loaded):
+    for loaded in (network, prepared, runtime.float_view(quantized, [0], ()).loaded):
         session = open_session(loaded, Probes())
         session.run([samples[0]])
         outputs += session.outputs()

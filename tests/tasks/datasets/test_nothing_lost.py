@@ -12,7 +12,7 @@ import zarr
 from PIL import Image
 
 import calispan
-from calispan.pipeline.jobs import plan as planning
+from calispan.pipeline.measuring import plan as planning
 from tests.helpers import random_samples, refused, write_dataset
 
 SAMPLES = random_samples(4, (600,))

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import calispan
-from calispan.pipeline.jobs import plan as planning
+from calispan.pipeline.measuring import plan as planning
 from tests.control_flow import onnx_model
 from tests.helpers import entries, random_samples, refused, warned
 

@@ -3,20 +3,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.helpers import random_samples
-from tests.networks import Net
-
-
-@pytest.fixture(params=[".tflite", ".onnx"])
-def net(request):
-    return Net(request.param)
-
-
-@pytest.fixture
-def samples():
-    """For a `Net`."""
-    return random_samples(200, (1, 16))
-
 
 @pytest.fixture
 def run(cli, samples):

@@ -150,7 +150,7 @@ def test_a_model_that_does_not_run_is_not_published(cnn, calib, monkeypatch):
     def broken(*_):
         return [calispan.CalispanError("it cannot load.")]
 
-    monkeypatch.setattr("calispan.pipeline.jobs.scoring.output_scores", broken)
+    monkeypatch.setattr("calispan.pipeline.measuring.scoring.output_scores", broken)
     with refused("no working model came out.*it cannot load"):
         calispan.quantize(calib, cnn, "q.tflite", method="minmax")
     assert not Path("q.tflite").exists()

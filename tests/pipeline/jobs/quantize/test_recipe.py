@@ -36,7 +36,10 @@ def test_a_repair_is_in_the_recipe_and_undoing_it_is_refused(detector, run):
 def test_edits_take_effect_however_the_file_was_saved(uneven, run, samples):
     run(uneven, "--save-recipe", "r.json")
     edit(
-        lambda _, rows: (rows["second"].update(precision="Float"), rows["y"].update(min=-1, max=1))
+        lambda _, rows: (
+            rows["second"].update(precision="Float32"),
+            rows["y"].update(min=-1, max=1),
+        )
     )
     Path("r.json").write_text(Path("r.json").read_text().replace(", ", ",\r\n"), "utf-8-sig")
     output, _ = run(uneven, "--recipe", "r.json", "--no-repair")
@@ -50,14 +53,14 @@ def test_edits_take_effect_however_the_file_was_saved(uneven, run, samples):
         (lambda _, rows: rows["y"].update(precision="int4"), '\'y\' has "int4" as "precision"'),
         (
             lambda _, rows: rows["y"].update(precison="int8"),
-            'unknown key "precison"; expected precision',
+            "unknown field `precison` - at `$.tensors[5]`, which is 'y'",
         ),
         (lambda _, rows: rows["y"].update(min=9e9), "min <= max"),
-        (lambda _, rows: rows["y"].update(max="1"), "must be a number"),
+        (lambda _, rows: rows["y"].update(max="1"), "Expected `float | null`, got `str`"),
         (lambda _, rows: rows["first"].update(name="frist"), "Did you mean first"),
         (lambda _, rows: [rows["y"].pop(end) for end in ("min", "max")], "no finite range for y"),
         (lambda all, rows: all["tensors"].append(rows["y"]), "twice"),
-        (lambda all, _: all.update(version=2), "version 2"),
+        (lambda all, _: all.update(version=3), "version 3"),
         (lambda all, _: all.update(model_digest="0"), "another model"),
         (lambda all, _: all.update(weight_bits=4), "bits, not 4"),
         (lambda all, _: all.clear(), "not a recipe"),
@@ -75,8 +78,11 @@ def test_broken_json_is_placed(uneven, run):
     assert "r.json: line 2, column 12" in run(uneven, "--recipe", "r.json", status=1)[1].err
 
 
-def test_a_released_recipe_builds(samples):
+@pytest.mark.parametrize("name", ["recipe.json", "recipe-v2.json"])
+def test_a_released_recipe_builds_and_becomes_the_current_version(samples, name):
     shutil.copytree(ROOT / "tests/released/recipe-v1", ".", dirs_exist_ok=True)
-    calispan.quantize(samples, "m.onnx", "q.onnx", recipe="recipe.json")
+    shutil.copy(ROOT / "tests/released/recipe-v2.json", ".")
+    calispan.quantize(samples, "m.onnx", "q.onnx", recipe=name, save_recipe="new.json")
+    assert Path("new.json").read_text() == Path("recipe-v2.json").read_text()
     assert weight_types("q.onnx") == ["float32", "int8", "int8"]
     assert sqnr(infer("m.onnx", samples), infer("q.onnx", samples)) > 27

@@ -14,14 +14,14 @@ from ai_edge_litert import schema_py_generated as schema
 
 import calispan
 from calispan.pipeline.execution import graph
-from calispan.pipeline.jobs import timing
-from calispan.pipeline.jobs.quantize.tuner import Tuner
+from calispan.pipeline.measuring import timing
+from calispan.pipeline.quantizing.builder import Builder
+from calispan.pipeline.quantizing.evaluator import RuntimeEvaluator
+from calispan.tasks.inference.runner import Runner
 from tests import models
 from tests.deployed import constants, infer, sqnr
 from tests.helpers import random_samples, refused, warned
 from tests.networks import with_outliers
-
-pytestmark = pytest.mark.filterwarnings("ignore:The model is poor")
 
 
 def kept(result):
@@ -68,14 +68,49 @@ def test_the_model_is_the_same_on_any_schedule_and_after_an_interruption(net, sa
     assert made(scheduler="sync", runs="kept.zarr") == expected
 
 
+def test_a_killed_job_resumes_its_tuning_and_its_search(uneven, samples, monkeypatch):
+    def counted(self, recipes):
+        builds.extend(recipes)
+        if len(builds) > most:
+            raise KeyboardInterrupt
+        return run(self, recipes)
+
+    def made(**options):
+        builds.clear()
+        calispan.quantize(
+            samples, uneven, output, min_sqnr=34, io="float32", overwrite=True, **options
+        )
+        return output.read_bytes()
+
+    builds, most, run, output = [], 1000, RuntimeEvaluator.run, uneven.with_stem("q")
+    monkeypatch.setattr(RuntimeEvaluator, "run", counted)
+    expected, total = made(), len(builds)
+    most = total - 2
+    with pytest.raises(KeyboardInterrupt):
+        made(runs="kept.zarr")
+    assert made(runs="kept.zarr") == expected
+    assert len(builds) <= 4 < total / 3
+
+
+def test_the_float_model_runs_once_on_each_scored_sample(net, samples, monkeypatch):
+    def counted(self, chunk, sample, inputs):
+        seen.update([sample] * (not self._guarded))
+        return run(self, chunk, sample, inputs)
+
+    seen, run = Counter(), Runner.run
+    monkeypatch.setattr(Runner, "run", counted)
+    result = calispan.quantize(samples, with_outliers(net), f"q{net.suffix}")
+    assert len(result.candidates) > 5 and seen == dict.fromkeys(result.scored_samples, 1)
+
+
 def test_a_step_that_changes_the_float_function_is_left_out(net, samples, monkeypatch):
     def faulty(self, recipe):
         edits = float_edits(self, recipe)
         inputs = {x: edit._replace(scale=edit.scale * 1.002) for x, edit in edits.inputs.items()}
         return replace(edits, inputs=inputs)
 
-    float_edits = Tuner.float_edits
-    monkeypatch.setattr(Tuner, "float_edits", faulty)
+    float_edits = Builder.float_edits
+    monkeypatch.setattr(Builder, "float_edits", faulty)
     result = calispan.quantize(samples, with_outliers(net), f"q{net.suffix}")
     assert "smoothing" not in kept(result)
     assert next(row for row in result.steps if row["step"] == "smoothing")["gain_db"] > 0

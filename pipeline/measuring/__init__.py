@@ -1,0 +1,1 @@
+"""The jobs that several verbs share: recording, scoring and timing."""

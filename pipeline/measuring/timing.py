@@ -1,0 +1,46 @@
+"""Time a quantized model beside its float model. This is only reported, and decides nothing."""
+
+import time
+
+from calispan.pipeline.report.account import SLOWER
+from calispan.tasks.backends import open_session, runtime_for
+from calispan.tasks.backends.protocol import Probes
+from calispan.tasks.datasets.dataset import Dataset
+from calispan.tasks.models.files import ModelFiles
+from calispan.tasks.support.errors import warn
+
+_FEWEST_RUNS, _MOST_RUNS, _SECONDS = 3, 200, 0.25
+_BRIEFEST_SECONDS = 2.5e-4  # Briefer runs are too noisy to warn about.
+
+
+def _seconds(
+    float_model: ModelFiles, quantized: ModelFiles, dataset: Dataset
+) -> tuple[float, float]:
+    """For one sample on one thread, by the quickest of alternating runs."""
+    (sample,) = dataset.chunk(dataset.samples[:1]).load()
+    floats = [i for i, tensor in enumerate(sample.tensors) if tensor.dtype.kind == "f"]
+    runtime = runtime_for(float_model.model.format)
+    sessions = [
+        open_session(runtime.float_view(x, floats, ()).loaded, Probes(as_stored=x is quantized))
+        for x in (float_model, quantized)
+    ]
+    quickest, deadline = [float("inf")] * 2, time.perf_counter() + _SECONDS
+    for run in range(_MOST_RUNS):
+        if run > _FEWEST_RUNS and time.perf_counter() > deadline:
+            break
+        for position, session in enumerate(sessions):
+            start = time.perf_counter()
+            session.run(sample.tensors)
+            quickest[position] = min(quickest[position], time.perf_counter() - start)
+    return quickest[0], quickest[1]
+
+
+def measure_speed(float_model: ModelFiles, quantized: ModelFiles, dataset: Dataset) -> float:
+    """As a multiple of the float model's. It warns if that is clearly below 1."""
+    exact, own = _seconds(float_model, quantized, dataset)
+    if exact / own < SLOWER and own > _BRIEFEST_SECONDS:
+        warn(
+            f"On this processor, the quantized model is slower than the float one: it runs at "
+            f"{exact / own:.2f} times its speed. Time it on the hardware that it is for."
+        )
+    return exact / own

@@ -1,0 +1,96 @@
+"""What the user asks of `quantize`, checked."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from calispan.tasks.backends import read_graph, with_content
+from calispan.tasks.core.goal import Goal
+from calispan.tasks.core.selection import find_tensor
+from calispan.tasks.graph import Graph
+from calispan.tasks.graph.tensors import TensorKey
+from calispan.tasks.methods import METHODS, ClippingOptions, Method, owners_of
+from calispan.tasks.methods.candidates import method_for
+from calispan.tasks.models.model import Model
+from calispan.tasks.schemes import FLOAT
+from calispan.tasks.search.orders import Orders, matching
+from calispan.tasks.support.errors import CalispanError, one_of
+from calispan.tasks.targets import DTYPES, IO_TYPES
+from calispan.tasks.targets.recipe import Bounds
+from calispan.tasks.targets.target import Target
+
+
+@dataclass(frozen=True)
+class Request:
+    model: Model
+    method: Method | None
+    """None stands for auto."""
+    target: Target
+    corrections: Mapping[str, Bounds]
+    """By name, since preparing the model can move its operators."""
+    keep_float: tuple[str, ...]
+    keep_int16: tuple[str, ...]
+    io: str | None
+    goal: Goal
+    keep_outliers: bool
+    output: Path
+    tuned_float: Path | None
+
+    def __post_init__(self) -> None:
+        model, target = self.model, self.target
+        if self.io is not None:
+            one_of("io", self.io, IO_TYPES)
+        if self.io not in (None, FLOAT.name) and not target.integer_tensors:
+            raise CalispanError(
+                f"{model.label}: a .{model.format} model keeps its float inputs and outputs. "
+                "Leave --io out."
+            )
+        if self.keep_int16 and target.wide not in (target.scheme, *target.fallbacks):
+            raise CalispanError(
+                f"No kernel goes between {target.scheme.name} and {target.wide.name}. "
+                "Use --keep-float, or leave --dtype out."
+            )
+        if not target.allows_float and self.keep_float:
+            raise CalispanError(
+                "--integer-only and --keep-float contradict each other. Use --keep-int16 instead."
+            )
+
+    def orders(self, graph: Graph) -> Orders:
+        """With each pattern matched against the prepared model."""
+        named = self.keep_int16 or self.keep_float
+        keys = {str(key): name for key, name in prepared_names(self.model).items()} if named else {}
+        wide = {x: matching(graph, [x], keys, "--keep-int16") for x in self.keep_int16}
+        return Orders(
+            self.corrections, matching(graph, self.keep_float, keys, "--keep-float"), wide, self.io
+        )
+
+
+def named_method(method: str, dtype: str, options: ClippingOptions) -> Method | None:
+    one_of("method", method, ("auto", *METHODS))
+    one_of("dtype", dtype, DTYPES)
+    tuned = [name for name, value in options.items() if value is not None and owners_of(name)]
+    if method == "auto" and tuned:
+        raise CalispanError(f"auto tries each method as it is. Choose one to set {min(tuned)}.")
+    named = method_for("minmax" if method == "auto" else method, dtype, options)
+    return None if method == "auto" else named
+
+
+def by_name(model: Model, corrections: Mapping[str, Bounds] | None) -> dict[str, Bounds]:
+    if not corrections:
+        return {}
+    tensors = [
+        model.tensors[find_tensor(model.tensors, name, strictly=True)] for name in corrections
+    ]
+    names = prepared_names(model)
+    return {names[t.key]: ends for t, ends in zip(tensors, corrections.values(), strict=True)}
+
+
+def prepared_names(model: Model) -> Mapping[TensorKey, str]:
+    """What each tensor is called once the model is prepared, where no name is repeated."""
+    names = {tensor.key: tensor.name for tensor in model.tensors}
+    plain = not model.subgraphs and len(set(names.values()) - {""}) == len(names)
+    return names if plain else read_graph(with_content(model)).keyed
+
+
+def patterns(given: str | Iterable[str]) -> tuple[str, ...]:
+    return (given,) if isinstance(given, str) else tuple(given)

@@ -1,0 +1,201 @@
+"""Quantization: what `quantize` made, and how good it is."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from calispan.pipeline.execution.schedulers import open_scheduler
+from calispan.pipeline.measuring.raised_layers import exception_rows
+from calispan.pipeline.quantizing.evaluator import RuntimeEvaluator
+from calispan.pipeline.quantizing.feeds import Feed, ranked_tensors
+from calispan.pipeline.quantizing.preparing import prepared_model
+from calispan.pipeline.quantizing.request import Request, prepared_names
+from calispan.pipeline.report.account import Account, activations, target_flags
+from calispan.pipeline.report.model_charts import ModelPlots
+from calispan.tasks.backends import (
+    derived,
+    load_model,
+    overriding,
+    read_graph,
+    stored_size,
+    with_content,
+    writer_for,
+)
+from calispan.tasks.backends.protocol import Outcome
+from calispan.tasks.core.ranges import Ranges
+from calispan.tasks.core.scores import Scores
+from calispan.tasks.datasets.dataset import Dataset
+from calispan.tasks.graph import Graph
+from calispan.tasks.graph.edits import EQUALISED, Edits
+from calispan.tasks.models.files import ModelFiles
+from calispan.tasks.models.model import Model
+from calispan.tasks.schemes import FLOAT, Scheme
+from calispan.tasks.search.evaluator import Trial, score_one
+from calispan.tasks.search.tuning import Tuning
+from calispan.tasks.storage.scratch import Scratch
+from calispan.tasks.support.errors import plural
+from calispan.tasks.support.text_table import Row, html_table, text_table
+from calispan.tasks.targets.recipe import Recipe
+
+_SAMPLES_FOR_DEPTH = 32
+
+
+@dataclass(frozen=True, repr=False)
+class Quantization(ModelPlots):
+    """What `quantize` chose, and the scores of every candidate that ran, best first."""
+
+    ranges: Ranges
+    scores: Scores
+    candidates: Mapping[str, Scores]
+    candidates_scored_on: str
+    """Which samples chose among them, in words."""
+    scored_samples: tuple[int, ...]
+    held_out: bool
+    size: int
+    """The file's, in bytes."""
+    float_size: int
+    integer_weights: float | None
+    """The share of weights that are stored as integers, or None if the model has none."""
+    integer_multiply_adds: float | None
+    io: list[Row]
+    """Each integer input and output, with its scale and zero point."""
+    exceptions: list[Row]
+    """The operators that have more precision than the rest, and why."""
+    steps: list[Row]
+    """What each step of `auto` gained, and whether it was kept."""
+    speed: float
+    """As a multiple of the float model's, on one thread of this machine."""
+    _account: Account = field(compare=False)
+
+    @property
+    def method(self) -> str:
+        return self.ranges.method
+
+    def rows(self) -> list[Row]:
+        return [{"method": name, **scores.row()} for name, scores in self.candidates.items()]
+
+    def to_dict(self) -> dict[str, Any]:
+        """Everything as plain data, as `quantize --json` prints it."""
+        plain = ("held_out", "size", "float_size", "integer_weights", "integer_multiply_adds")
+        return {
+            "method": self.method,
+            **self.scores.to_dict(),
+            **{
+                name: getattr(self, name) for name in (*plain, "io", "exceptions", "steps", "speed")
+            },
+            "candidates": self.rows(),
+            "scored_samples": list(self.scored_samples),
+        }
+
+    def __repr__(self) -> str:
+        return f"<Quantization by {self.method}: {self.scores}>"
+
+    def __str__(self) -> str:
+        return text_table(self.rows())
+
+    def _repr_html_(self) -> str:
+        return html_table(repr(self)[1:-1], self.rows())
+
+
+def summarise(
+    request: Request,
+    tuning: Tuning,
+    final: RuntimeEvaluator,
+    best: Trial,
+    quantized: ModelFiles,
+    size: int,
+    speed: float,
+    given: Dataset,
+) -> Quantization:
+    model, (recipe, outcome, scores, _), scored = request.model, best, final.feeds[0].dataset
+    assert outcome and scores
+    others = (trial for label, trial in tuning.tried.items() if label != recipe.label)
+    ranked = [
+        best if tuning.evaluator is final else score_one(tuning.evaluator, recipe),
+        *sorted(others, key=lambda trial: trial.merit(request.goal), reverse=True),
+    ]
+    kind = "held-out sample" if recipe.held_out else "calibration sample"
+    ranges = next(each for each in tuning.candidates if each.method == recipe.method)
+    few = [
+        Feed(x, data.chunk(data.samples)) for x, data in final.on_fewer(_SAMPLES_FOR_DEPTH).feeds
+    ]
+    edits = final.builder.float_edits(recipe)
+    costs = final.costs.with_rotations(final.graph, edits.inputs)
+    gains = (tuning.gains or recipe.steps).items()
+    account = Account(
+        model,
+        request.output.name,
+        scored.chunk(scored.samples),
+        kind,
+        given.samples,
+        scores,
+        size=size,
+        float_size=stored_size(model),
+        measure_speed=partial(float, speed),
+        measure_tensors=partial(
+            _rank_again,
+            model,
+            recipe.target.scheme,
+            edits,
+            few,
+            quantized,
+            request.output.absolute(),
+        ),
+        steps=[{"step": x, "gain_db": gain, "kept": x in recipe.steps} for x, gain in gains],
+        exceptions=exception_rows(final.graph, recipe),
+        target_flags=target_flags(recipe, request.io),
+        can_be_finer=bool(recipe.target.fallbacks),
+    )
+    return Quantization(
+        replace(ranges, method=recipe.label),
+        scores,
+        {trial.recipe.label: trial.scores for trial in ranked if trial.scores},
+        plural(tuning.evaluator.samples, "calibration sample" if request.goal.asks_more else kind),
+        tuple(scored.samples),
+        recipe.held_out,
+        account.size,
+        account.float_size,
+        integer_weights=costs.weight_share(outcome.integer),
+        integer_multiply_adds=costs.multiply_add_share(outcome.integer),
+        io=_io_rows(final.graph, recipe, outcome),
+        exceptions=list(account.exceptions),
+        steps=list(account.steps or ()),
+        speed=speed,
+        _account=account,
+    )
+
+
+def _rank_again(
+    model: Model,
+    scheme: Scheme,
+    edits: Edits,
+    feeds: Sequence[Feed],
+    quantized: ModelFiles,
+    output: Path,
+) -> list[Row]:
+    """The tuned float model is made anew, so that no result has to hold it.
+
+    Once the job has ended, a large quantized model is only in its `output`.
+    """
+    if quantized.model.scratch and not quantized.model.scratch.exists():
+        quantized = with_content(overriding(load_model(output), model.overridden))
+    with Scratch() as scratch, open_scheduler("sync", 1) as where:
+        exact = prepared_model(model, scheme, feeds, scratch.folder).files
+        if edits.layers:
+            exact = derived(exact.model, writer_for(model.format).edit(exact, edits))
+        rows = activations(ranked_tensors(exact, quantized, feeds, where), read_graph(exact))
+        named = [{**row, "name": row["name"].removesuffix(EQUALISED)} for row in rows]
+    # Preparing a model moves its operators, and a reader knows them by the keys of their own file.
+    keys = {name: str(key) for key, name in prepared_names(model).items()}
+    return [{**row, "key": keys[row["name"]]} for row in named if row["name"] in keys]
+
+
+def _io_rows(graph: Graph, recipe: Recipe, outcome: Outcome) -> list[Row]:
+    return [
+        {"side": side, "name": name, **outcome.grids[name]._asdict()}
+        for side, names in (("input", graph.inputs), ("output", graph.outputs))
+        for name in names
+        if name in recipe.io and recipe.io[name].scheme != FLOAT
+    ]

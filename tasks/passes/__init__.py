@@ -1,1 +1,0 @@
-"""Rules that turn a Graph and its statistics into decisions. They hold for every format."""

@@ -1,0 +1,137 @@
+"""The recipe that a search starts from: all that follows from the graph and the recording."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from calispan.tasks.core.ranges import Ranges, correct
+from calispan.tasks.core.runs import Runs
+from calispan.tasks.graph import Graph, Kind, Operator
+from calispan.tasks.graph.steering import steering_tensors, unmoved_tensors
+from calispan.tasks.graph.whole_numbers import exact_tensors, may_be_whole
+from calispan.tasks.methods import MinMax
+from calispan.tasks.methods.estimate import estimate
+from calispan.tasks.methods.masks import mask_values, masked_tensors
+from calispan.tasks.models.subgraphs import unentered_subgraphs
+from calispan.tasks.schemes import FLOAT
+from calispan.tasks.search.orders import Orders
+from calispan.tasks.steps.selection import rectified
+from calispan.tasks.targets.recipe import SELECTION, Bounds, Decision, Reason, Recipe
+from calispan.tasks.targets.target import Target
+
+
+def drafted(
+    graph: Graph,
+    runs: Runs,
+    target: Target,
+    orders: Orders,
+    quantizes: Callable[[Operator, Target], bool],
+) -> Recipe:
+    """The recipe that quantizes every operator it can, with unclipped ranges and no step."""
+    whole = estimate(runs, MinMax())
+    whole = correct(whole, {x: bounds for x, bounds in orders.corrections.items() if x in whole})
+    ranges = _range_table(whole, graph)
+    # With integers only, masks and wide ranges are quantized too, and measurement judges that.
+    unfit = _unfit_tensors(runs, whole).difference(() if target.allows_float else ranges)
+    missed = unentered_subgraphs(runs.tensors, runs.observed)
+    rules = _Rules(graph, target, unfit, missed, exact_tensors(graph, _whole_tensors(runs, graph)))
+
+    def decided(reason: Reason | None) -> Decision:
+        return Decision(FLOAT if reason else target.scheme, reason)
+
+    operators = {
+        op.name: decided(rules.for_operator(op, quantizes(op, target)))
+        for op in graph.operators
+        if op.name and graph.floats(op.inputs + op.outputs)
+    }
+    entries = (x for number, x in graph.scopes.items() if x.is_entry and number not in missed)
+    ends = (name for x in entries for name in x.inputs + x.outputs if name not in graph.constants)
+    io = {x: decided(rules.for_io(x)) for x in ends if graph.type_of(x).dtype == FLOAT.name}
+    recipe = Recipe(whole.method, target, ranges, operators, io if target.integer_tensors else {})
+    return orders.applied(recipe, graph)
+
+
+def with_ranges(recipe: Recipe, ranges: Ranges, graph: Graph, pinned: Collection[str]) -> Recipe:
+    """Where a method gives no usable range, as when percentiles cross, the full one stays."""
+    table = {**recipe.ranges, **_range_table(ranges, graph)}
+    if SELECTION in recipe.steps:
+        table = rectified(table, graph) | {name: table[name] for name in pinned if name in table}
+    return replace(recipe, method=ranges.method, ranges=table)
+
+
+@dataclass(frozen=True)
+class _Rules:
+    """Each gives the reason for something to stay in float, if there is one."""
+
+    graph: Graph
+    target: Target
+    unfit: set[str]
+    unentered: Collection[int]
+    exact: set[str]
+
+    @cached_property
+    def _kinds(self) -> tuple[set[str], ...]:
+        graph, unfit = self.graph, self.unfit - mask_values(self.graph)
+        return steering_tensors(graph), unmoved_tensors(graph), masked_tensors(graph), unfit
+
+    def for_operator(self, operator: Operator, has_integer_form: bool) -> Reason | None:
+        steering, unmoved, masks, unfit = self._kinds
+        touched, floats = (
+            self.graph.floats(operator.inputs + operator.outputs),
+            self.target.allows_float,
+        )
+        reasons = {
+            Reason.UNENTERED: operator.subgraph in self.unentered,
+            Reason.CALL: operator.kind is Kind.CALL,
+            Reason.STEERING: steering.intersection(operator.outputs),
+            Reason.WHOLE: self.exact.intersection(operator.outputs),
+            Reason.FLOAT64: any(self.graph.type_of(name).dtype == "float64" for name in touched),
+            Reason.NO_SIGNAL: operator.name in unmoved and (floats or not operator.computes),
+            Reason.NO_INTEGER_FORM: not has_integer_form,
+            Reason.MASK: floats and masks.intersection(touched),
+            Reason.UNFIT: unfit.intersection(touched),
+        }
+        return next(filter(reasons.get, reasons), None)
+
+    def for_io(self, name: str) -> Reason | None:
+        steering, _, masks, _ = self._kinds
+        found = {
+            Reason.STEERING: steering,
+            Reason.WHOLE: self.exact,
+            Reason.UNFIT: self.unfit | masks,
+        }
+        return next((reason for reason, tensors in found.items() if name in tensors), None)
+
+
+def _range_table(ranges: Ranges, graph: Graph) -> dict[str, Bounds]:
+    """The usable ranges. A softmax's is 0 to 1, since any later sample may be a sure one."""
+    table = {}
+    for column in np.flatnonzero(ranges.usable):
+        name = ranges.tensors[column].name
+        maker = graph.makers.get(name)
+        fixed = maker and maker.gives_probabilities and column not in ranges.corrected
+        table[name] = (
+            (0.0, 1.0) if fixed else (float(ranges.minima[column]), float(ranges.maxima[column]))
+        )
+    return table
+
+
+def _unfit_tensors(runs: Runs, whole: Ranges) -> set[str]:
+    """Those that held a mask or an infinity, or nothing, and were not corrected."""
+    unfit = ~whole.usable | (np.array(whole.flags) == "absurdly wide")
+    unfit |= (runs.arrays["masked"] > 0).any(axis=0)
+    return {whole.tensors[column].name for column in set(np.flatnonzero(unfit)) - whole.corrected}
+
+
+def _whole_tensors(runs: Runs, graph: Graph) -> set[str]:
+    """Those that have a reason to hold whole numbers, and whose extremes always were such."""
+    candidates, found = may_be_whole(graph), set()
+    for column, tensor in enumerate(runs.tensors):
+        if tensor.name in candidates:
+            ends = np.array([runs.minima[:, column], runs.maxima[:, column]])
+            ends = ends[np.isfinite(ends)]
+            if len(ends) and (ends == np.rint(ends)).all():
+                found.add(tensor.name)
+    return found

@@ -1,0 +1,37 @@
+"""Selection: quantize only the operators that gain from it, in the form that suits the target."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from calispan.tasks.graph import Graph
+from calispan.tasks.schemes import FLOAT
+from calispan.tasks.steps.protocol import Changes, Evidence
+from calispan.tasks.targets.recipe import SELECTION, Bounds, Decision, Reason, Recipe
+
+NAME, KEEPS_FUNCTION = SELECTION, False
+NEEDS: tuple[str, ...] = ()
+_SETTLED = (Reason.ASKED, Reason.UNENTERED, Reason.WHOLE)
+
+
+def propose(evidence: Evidence, recipe: Recipe) -> Recipe | None:
+    selected = recipe.target.selected(evidence.graph)
+    others = (
+        x for x, own in recipe.operators.items() if x not in selected and own.reason not in _SETTLED
+    )
+    recipe = recipe.deciding(Decision(FLOAT, Reason.NOT_SELECTED), others)
+    return replace(recipe.with_steps(NAME), target=recipe.target.tuned())
+
+
+def apply(evidence: Evidence, recipe: Recipe, changes: Changes) -> Changes:
+    return changes  # Its decisions are in the recipe itself.
+
+
+def rectified(ranges: Mapping[str, Bounds], graph: Graph) -> dict[str, Bounds]:
+    """What only a ReLU reads needs no more than that ReLU's range, since the rest is cut off."""
+    narrowed = dict(ranges)
+    for operator in graph.operators:
+        source = operator.inputs[0] if operator.op_type.upper() in ("RELU", "RELU6") else ""
+        alone = source in graph.makers and len(graph.readers[source]) == 1
+        if alone and source not in graph.outputs and {source, operator.name} <= ranges.keys():
+            narrowed[source] = ranges[operator.name]
+    return narrowed
