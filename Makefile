@@ -27,7 +27,7 @@ lint: $(VENV)/.dev
 	PYTHONPATH=src $(BIN)/lint-imports
 
 bench: $(VENV)/.bench
-	for part in limit speed scale large_stores overheads cluster; do $(BIN)/python -m benchmarks.$$part || exit; done
+	for part in limit speed scale large_stores overheads cluster quantize_costs; do $(BIN)/python -m benchmarks.$$part || exit; done
 
 bench-quality: $(VENV)/.bench-quality
 	$(BIN)/python -m benchmarks.quality $(ARGS)

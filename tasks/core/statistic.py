@@ -1,6 +1,6 @@
 """Statistic: something observed in a model's tensors, which can be merged and stored."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
 import numpy as np
@@ -53,6 +53,10 @@ class Variable(NamedTuple):
 class Collector(Protocol):
     """One thread's running count. It is used again for that thread's next chunk."""
 
+    @property
+    def reads(self) -> Collection[int]:
+        """The columns whose values it needs from every sample. Doubtful ones it always gets."""
+
     def add(self, observation: Observation) -> None: ...
 
     def drain(self) -> "Statistic":
@@ -62,8 +66,6 @@ class Collector(Protocol):
 class Statistic(Protocol):
     """A frozen result for some runs. Its bytes must not depend on how they were grouped."""
 
-    needs_values: ClassVar[bool]
-    """Whether it reads every tensor's values, and not only the doubtful ones."""
     needs_shapes: ClassVar[bool]
     is_large: ClassVar[bool]
     """Whether a job should hold as few partial results as it can."""

@@ -23,8 +23,8 @@ Sink = Callable[[Observation], None]
 class Probe:
     """Gives an observation for the entry point, and one for each run of a subgraph."""
 
-    def __init__(self, loaded: ModelFiles, expose_all: bool, shaped: bool) -> None:
-        self._open = partial(_SubgraphProbe, loaded, expose_all, shaped)
+    def __init__(self, loaded: ModelFiles, reads: frozenset[int], shaped: bool) -> None:
+        self._open = partial(_SubgraphProbe, loaded, reads, shaped)
         self._entry, self._is_flat = loaded.model.entry, not loaded.model.subgraphs
         self._probes = {self._entry: self._open(self._entry)}
 
@@ -52,10 +52,12 @@ class _SubgraphProbe:
     many samples in a row are clean, so a model whose mask trips often is seldom run twice.
     """
 
-    def __init__(self, loaded: ModelFiles, expose_all: bool, shaped: bool, subgraph: int) -> None:
+    def __init__(
+        self, loaded: ModelFiles, reads: frozenset[int], shaped: bool, subgraph: int
+    ) -> None:
         self._loaded, self._columns = loaded, loaded.model.columns_of(subgraph)
         self.places = {column: place for place, column in enumerate(self._columns)}
-        exposed = frozenset(self._columns if expose_all else ())
+        exposed = reads.intersection(self._columns)
         self._probes = Probes(
             exposed, bool(self._columns), shaped=shaped, subgraph=subgraph, calls=True
         )

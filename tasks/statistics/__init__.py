@@ -17,7 +17,7 @@ OPTIONAL = {
     "histograms": Option("histograms", "Also count all values"),
     "per_channel": Option("per-channel figures", "Also keep each channel's extremes and moments"),
 }
-INTERNAL = ("gram", "rotated_channels")
+INTERNAL = ("gram", "layer_channels", "rotated_channels")
 """Those that only `quantize` asks for."""
 
 

@@ -153,3 +153,15 @@ def _add_term(term: float, tops: Any, digits: Any, channel: int, power: int) -> 
         digit = np.int64(scaled)
         digits[channel, power, place] += digit
         scaled = (scaled - digit) * _BASE
+
+
+@compiled
+def add_upper_triangles(squares: Any, sums: Any) -> None:
+    """Row after row, for each group. The values are whole numbers."""
+    for group in range(len(squares)):
+        start, width = 0, squares.shape[1]
+        for row in range(width):
+            given, own = squares[group, row, row:], sums[group, start : start + width - row]
+            for place in range(width - row):
+                own[place] += np.int64(given[place])
+            start += width - row

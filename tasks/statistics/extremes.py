@@ -24,7 +24,6 @@ _TABLES = _ENDS + _COUNTS
 class Extremes:
     tables: Arrays
 
-    needs_values: ClassVar[bool] = False
     needs_shapes: ClassVar[bool] = False
     is_large: ClassVar[bool] = False
 
@@ -80,7 +79,7 @@ class Extremes:
 
 class _Collector:
     def __init__(self, tensors: int) -> None:
-        self._tensors = tensors
+        self._tensors, self.reads = tensors, range(0)
         self._minima: list[NDArray[np.float32]] = []
         self._maxima: list[NDArray[np.float32]] = []
         self._counts: dict[tuple[int, int], NDArray[np.int64]] = {}

@@ -6,12 +6,13 @@ any order. Of samples whose units differ, those of the two largest units count.
 
 A patch with more than 1,024 entries is cut into equal blocks, and products between blocks are left
 out. So a layer takes at most about 4 kB for each entry of its patch, and for each of the two units.
+A model that would need over 256 MB for them has narrower blocks.
 """
 
 import json
 import math
 import zlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, ClassVar, NamedTuple, Self
@@ -30,7 +31,8 @@ from calispan.tasks.support.blas import one_thread
 PATCHES_PER_SAMPLE, WIDEST_BLOCK = 64, 1024
 _BITS, _OCTAVES_PER_UNIT = 20, 6
 _MOST_PATCHES = 2 ** (63 - 2 * _BITS)  # Any more could overflow.
-_PATCHES_PER_PRODUCT = 256
+_PATCHES_PER_PRODUCT = 1024
+_NARROWEST_BLOCK, _BYTES_OF_SUMS, _BYTES_WAITING = 32, 2**28, 2**26
 
 
 class _Key(NamedTuple):
@@ -64,17 +66,15 @@ class Moments(NamedTuple):
         means, patches = self.means[:, block], sum(x.patches for x in self.sums.values())
         upper = sum(np.ldexp(x.products[:, block], 2 * unit) for unit, x in self.sums.items())
         groups, width = means.shape
-        square = np.zeros((groups, width, width))
-        square[:, _upper(width)] = upper / patches
-        square += np.triu(square, 1).swapaxes(1, 2)
-        return np.asarray(square - means[:, :, np.newaxis] * means[:, np.newaxis])
+        square = np.take(upper / patches, _places(width), axis=1).reshape(groups, width, width)
+        square -= means[:, :, np.newaxis] * means[:, np.newaxis]
+        return np.asarray(square)
 
 
 @dataclass(frozen=True, eq=False)
 class Gram:
     sums: Mapping[_Key, _Sums]
 
-    needs_values: ClassVar[bool] = True
     needs_shapes: ClassVar[bool] = True
     is_large: ClassVar[bool] = True
 
@@ -97,9 +97,7 @@ class Gram:
         model = graph()
         columns = {model.name_of(t): column for column, t in enumerate(tensors)} if model else {}
         layers = tunable_layers(model).values() if model else ()
-        return _Collector(
-            {(columns[x.source], x.patches): None for x in layers if x.source in columns}
-        )
+        return _Collector({(columns[x.source], x.patches) for x in layers if x.source in columns})
 
     @classmethod
     def merged(cls, parts: Sequence[Self]) -> Self:
@@ -168,8 +166,13 @@ class Gram:
 
 
 class _Collector:
-    def __init__(self, inputs: Iterable[tuple[int, Patches]]) -> None:
+    def __init__(self, inputs: Collection[tuple[int, Patches]]) -> None:
         self._inputs = [(column, patches, repr(patches)) for column, patches in inputs]
+        self.reads = {column for column, _ in inputs}
+        entries = 1 + sum(x.group_width * math.prod(x.kernel) for _, x in inputs)
+        fitting = 1 << (_BYTES_OF_SUMS // (4 * entries)).bit_length() >> 1
+        self._widest = min(WIDEST_BLOCK, max(_NARROWEST_BLOCK, fitting))
+        self._waiting_bytes = 0
         self._waiting: dict[_Key, list[NDArray[np.float32]]] = {}
         self._sums: dict[_Key, _Sums] = {}
 
@@ -179,6 +182,8 @@ class _Collector:
                 if observation.has(column) and (values := observation.values(sample, column)).size:
                     seed = zlib.crc32(values.flat[:: 1 + values.size // 256].tobytes())
                     self._add(column, name, patches.of(values, PATCHES_PER_SAMPLE, seed))
+            for key in list(self._waiting) if self._waiting_bytes > _BYTES_WAITING else ():
+                self._multiply(key)
 
     def _add(self, column: int, name: str, rows: NDArray[np.float32]) -> None:
         largest = max(rows.max(), -rows.min())
@@ -191,13 +196,17 @@ class _Collector:
             key = _Key(column, name, octaves - _BITS)
             waiting = self._waiting.setdefault(key, [])
             waiting.append(np.rint(np.ldexp(rows, -key.unit)))
+            self._waiting_bytes += rows.nbytes
             if sum(each.shape[1] for each in waiting) >= _PATCHES_PER_PRODUCT:
                 self._multiply(key)
 
     def _multiply(self, key: _Key) -> None:
+        from calispan.tasks.statistics.channel_sums import add_upper_triangles  # It needs Numba.
+
+        self._waiting_bytes -= sum(each.nbytes for each in self._waiting[key])
         rows = np.concatenate(self._waiting.pop(key), axis=1, dtype=float)
         groups, count, entries = rows.shape
-        blocks = -(-entries // WIDEST_BLOCK)
+        blocks = -(-entries // self._widest)
         unit = max(GROUP_SIZES) if blocks > 1 else 1  # No rotation may straddle two blocks.
         width = -(-entries // (blocks * unit)) * unit
         if entries < blocks * width:
@@ -209,10 +218,7 @@ class _Collector:
         with one_thread():
             for block in range(blocks):
                 own = rows[:, :, block]
-                products = (own.swapaxes(1, 2) @ own).reshape(groups, -1)
-                sums.products[:, block] += products.compress(_upper(width).ravel(), 1).astype(
-                    np.int64
-                )
+                add_upper_triangles(own.swapaxes(1, 2) @ own, sums.products[:, block])
         self._sums[key] = sums._replace(patches=sums.patches + count)
 
     def drain(self) -> Gram:
@@ -226,5 +232,8 @@ STATISTIC: type[Statistic] = Gram
 
 
 @cache
-def _upper(width: int) -> NDArray[np.bool_]:
-    return np.triu(np.ones((width, width), bool))
+def _places(width: int) -> NDArray[np.intp]:
+    """Where each entry of a symmetric matrix is in its upper triangle."""
+    places = np.zeros((width, width), np.intp)
+    places[np.triu_indices(width)] = range(width * (width + 1) // 2)
+    return np.asarray(np.maximum(places, places.T).ravel())

@@ -34,7 +34,6 @@ class Histograms:
     cells: NDArray[np.int64]
     counts: NDArray[np.int64]
 
-    needs_values: ClassVar[bool] = True
     needs_shapes: ClassVar[bool] = False
     is_large: ClassVar[bool] = False
 
@@ -112,6 +111,7 @@ class _Collector:
         from calispan.tasks.statistics.counting import Counter  # Numba is slow to import.
 
         self._counter, self._reader = Counter(tensors), Reader(tensors)
+        self.reads = range(tensors)
         self._twins: dict[int, int] = {}
 
     def add(self, observation: Observation) -> None:

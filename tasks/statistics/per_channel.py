@@ -5,7 +5,7 @@ point, so that no order or grouping of the samples can change a bit of the resul
 """
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
@@ -57,7 +57,6 @@ class PerChannel:
     """How many channels each tensor has. They follow one another in `figures`."""
     figures: _Figures
 
-    needs_values: ClassVar[bool] = True
     needs_shapes: ClassVar[bool] = True
     is_large: ClassVar[bool] = False
 
@@ -72,8 +71,15 @@ class PerChannel:
         model = graph()
         if model is None:
             return ChannelCollector([-1] * len(tensors))
-        axes = channel_axes(model)
-        return ChannelCollector([axes.get(model.name_of(tensor), -1) for tensor in tensors])
+        axes, names = channel_axes(model), list(map(model.name_of, tensors))
+        wanted = cls.wanted(model)
+        reads = None if wanted is None else {i for i, name in enumerate(names) if name in wanted}
+        return ChannelCollector([axes.get(name, -1) for name in names], reads)
+
+    @classmethod
+    def wanted(cls, graph: Graph) -> Collection[str] | None:
+        """The tensors that it is kept for, if not all."""
+        return None
 
     @classmethod
     def merged(cls, parts: Sequence[Self]) -> Self:
@@ -143,16 +149,16 @@ class PerChannel:
 
 
 class ChannelCollector:
-    def __init__(self, axes: Sequence[int]) -> None:
+    def __init__(self, axes: Sequence[int], reads: Collection[int] | None = None) -> None:
         from calispan.tasks.statistics.channel_sums import add_sample  # Numba is slow to import.
 
         self._add_sample, self._axes = add_sample, axes
-        self._reader = Reader(len(axes))
+        self._reader, self.reads = Reader(len(axes)), range(len(axes)) if reads is None else reads
         self._found: list[dict[tuple[int, int], _Figures]] = [{} for _ in axes]
 
     def add(self, observation: Observation) -> None:
         doubtful = set(observation.doubtful)
-        for column in self._reader.columns(observation):
+        for column in (x for x in self._reader.columns(observation) if x in self.reads):
             for sample in range(observation.samples):
                 tame = (sample, column) not in doubtful
                 self.add_values(column, observation.values(sample, column), tame)

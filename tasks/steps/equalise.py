@@ -18,7 +18,7 @@ from calispan.tasks.steps.rescaling import NoiseEstimate, Rescaling, Vector
 from calispan.tasks.targets.recipe import Bounds, Recipe
 
 NAME, KEEPS_FUNCTION = "equalising", True
-NEEDS: tuple[str, ...] = ("per_channel",)
+NEEDS: tuple[str, ...] = ("layer_channels",)
 _MOST_WIDENING, _MARGIN, _SELDOM = 32, 0.25, 0.05
 _EXPONENTS = (0, 0.25, 0.5, 0.75, 1)
 

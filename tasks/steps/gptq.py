@@ -37,8 +37,8 @@ def _feedback(covariances: Vector) -> tuple[NDArray[np.intp], NDArray[np.float32
     """The inputs by falling variance; and how much of each earlier one's error each takes over."""
     variances = np.einsum("gii->gi", covariances)
     rising = np.argsort(variances, axis=1, kind="stable")
-    groups = np.arange(len(rising))[:, np.newaxis, np.newaxis]
-    ordered = covariances[groups, rising[:, :, np.newaxis], rising[:, np.newaxis]]
+    pairs = zip(covariances, rising, strict=True)
+    ordered = np.array([each.take(order, 0).take(order, 1) for each, order in pairs])
     damping = _DAMPING * np.abs(variances).mean(axis=1, keepdims=True)
     np.einsum("gii->gi", ordered)[...] += np.where(damping > 0, damping, 1)
     try:

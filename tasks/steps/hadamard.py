@@ -19,7 +19,7 @@ from calispan.tasks.steps.smoothquant import (
 from calispan.tasks.targets.recipe import Recipe
 
 NAME, KEEPS_FUNCTION = "rotation", True
-NEEDS: tuple[str, ...] = ("per_channel", "rotated_channels", "gram")
+NEEDS: tuple[str, ...] = ("layer_channels", "rotated_channels", "gram")
 _WORTH_IT = 0.9  # The added product takes time, so it must cut the noise to this share.
 
 

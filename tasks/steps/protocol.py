@@ -48,7 +48,7 @@ class Evidence:
         assert weights and activations
         return weights, activations
 
-    def channels(self, name: str, axis: int, statistic: str = "per_channel") -> Channels | None:
+    def channels(self, name: str, axis: int, statistic: str = "layer_channels") -> Channels | None:
         """A tensor's finite figures, if they were taken along this axis."""
         if name not in self._columns:
             return None

@@ -31,7 +31,7 @@ _EXPONENTS = (0.3, 0.5, 0.65, 0.8, 0.9, 1.0)
 _WORTH_IT = 0.9  # The added operators take time, so they must cut the noise to this share.
 _FAINTEST = 1e-3  # Of the largest. It keeps the factors finite.
 NAME, KEEPS_FUNCTION = "smoothing", True
-NEEDS: tuple[str, ...] = ("per_channel", "gram")
+NEEDS: tuple[str, ...] = ("layer_channels", "gram")
 
 
 class Smoothing(NamedTuple):

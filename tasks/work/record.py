@@ -62,11 +62,12 @@ def _build(
 ) -> _Tools:
     kinds = {name: statistic_named(name) for name in statistics}
     loaded, probe = bench.loaded(model) if model else None, None
-    if loaded:
-        values = any(kind.needs_values for kind in kinds.values())
-        probe = Probe(loaded, values, shaped=any(kind.needs_shapes for kind in kinds.values()))
     graph = cache(lambda: read_graph(loaded) if loaded else None)
-    return _Tools(probe, {name: kind.collector(tensors, graph) for name, kind in kinds.items()})
+    collectors = {name: kind.collector(tensors, graph) for name, kind in kinds.items()}
+    if loaded:
+        reads = frozenset(column for each in collectors.values() for column in each.reads)
+        probe = Probe(loaded, reads, shaped=any(kind.needs_shapes for kind in kinds.values()))
+    return _Tools(probe, collectors)
 
 
 def _in_data(tensors: Sequence[Tensor], batch: Batch) -> Observation:

@@ -77,7 +77,7 @@ def test_a_shift_leaves_a_channel_with_rare_spikes_on_the_grid(net, samples, see
         steps.builder.float_edits(recipe).inputs["given"],
         recipe.ranges["given/smoothed"],
     )
-    mean = steps.evidence.runs.channels("given").means[3]
+    mean = steps.evidence.channels("given", -1).means[3]
     place = (mean * edit.scale[3] + edit.offset[3]) / ((high - low) / 255)
     assert abs(place) > 10 and place == pytest.approx(round(place), abs=0.01)
 

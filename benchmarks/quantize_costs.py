@@ -1,0 +1,89 @@
+"""What `quantize` costs as a model grows: python -m benchmarks.quantize_costs [size] [depth]"""
+
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import onnx
+import psutil
+from onnx import TensorProto, helper
+
+_WIDTH, _LARGE_BYTES, _SAMPLES = 2048, 3 * 10**9, 64
+
+
+def chain(folder, layers, width):
+    """Residual layers of four nodes each. The weights go to a file of their own as they are made."""
+    random, nodes, weights = np.random.default_rng(0), [], []
+    with (folder / "m.data").open("wb") as file:
+        for i in range(layers):
+            values = random.standard_normal((width, width), np.float32) / np.float32(width**0.5)
+            tensor = TensorProto(name=f"w{i}", data_type=TensorProto.FLOAT, dims=values.shape)
+            place = {"location": "m.data", "offset": file.tell(), "length": file.write(values)}
+            for key, value in place.items():
+                tensor.external_data.add(key=key, value=str(value))
+            tensor.data_location = TensorProto.EXTERNAL
+            weights.append(tensor)
+            nodes += [
+                helper.make_node("MatMul", [f"x{i}", f"w{i}"], [f"product{i}"]),
+                helper.make_node("Tanh", [f"product{i}"], [f"bent{i}"]),
+                helper.make_node("Mul", [f"bent{i}", "share"], [f"part{i}"]),
+                helper.make_node("Add", [f"x{i}", f"part{i}"], [f"x{i + 1}"]),
+            ]
+    weights.append(helper.make_tensor("share", TensorProto.FLOAT, [], [layers**-0.5]))
+    given, taken = (
+        helper.make_tensor_value_info(f"x{i}", TensorProto.FLOAT, (1, width)) for i in (0, layers)
+    )
+    graph = helper.make_graph(nodes, "chain", [given], [taken], weights)
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=9)
+    onnx.save(model, folder / "m.onnx")
+    np.save(folder / "x.npy", random.standard_normal((_SAMPLES, 1, width), np.float32))
+
+
+def quantized(folder, *flags):
+    """What it printed, its seconds, and its peak memory in all processes, without mapped files."""
+    command = [sys.executable, "-m", "calispan", "quantize", "x.npy", "--model", "m.onnx"]
+    command += ["-o", "q.onnx", "--overwrite", "--json", *map(str, flags)]
+    start, peak = time.perf_counter(), 0
+    with (folder / "out").open("w") as out:
+        job = psutil.Popen(command, cwd=folder, stdout=out, stderr=subprocess.DEVNULL)
+        while job.poll() is None:
+            with suppress(psutil.Error):
+                found = [each.memory_info() for each in (job, *job.children(recursive=True))]
+                peak = max(peak, sum(each.rss - each.shared for each in found))
+            time.sleep(0.02)
+    printed = json.loads((folder / "out").read_text())
+    assert printed["status"] == "ok", printed
+    return printed, time.perf_counter() - start, peak
+
+
+def size(folder):
+    chain(folder, -(-_LARGE_BYTES // (4 * _WIDTH**2)), _WIDTH)
+    found, seconds, peak = quantized(folder)
+    print(
+        f"{found['float_size'] / 1e9:.2f} GB to {found['size'] / 1e9:.2f} GB in {seconds:.0f} s and "
+        f"{peak / 1e9:.2f} GB of memory: {found['sqnr_db']:.1f} dB, "
+        f"{found['integer_weights']:.0%} of weights in int8."
+    )
+
+
+def depth(folder):
+    times = []
+    for nodes in (100, 1000):
+        chain(folder, nodes // 4, 16)
+        floor = round(quantized(folder)[0]["sqnr_db"] + 3, 1)
+        found, seconds, _ = quantized(folder, "--min-sqnr", floor)
+        times.append(seconds)
+        share = found["integer_multiply_adds"]
+        print(f"{nodes} nodes, --min-sqnr {floor}: {seconds:.1f} s, {share:.0%} stays in int8.")
+    print(f"Ten times the depth takes {times[1] / times[0]:.1f} times as long.")
+
+
+if __name__ == "__main__":
+    for part in sys.argv[1:] or ("size", "depth"):
+        with tempfile.TemporaryDirectory() as name:
+            {"size": size, "depth": depth}[part](Path(name))
