@@ -17,7 +17,7 @@ _WIDTH, _LARGE_BYTES, _SAMPLES = 2048, 3 * 10**9, 64
 
 
 def chain(folder, layers, width):
-    """Residual layers of four nodes each. The weights go to a file of their own as they are made."""
+    """Residual layers of four nodes each. Their weights go to a file as they are made."""
     random, nodes, weights = np.random.default_rng(0), [], []
     with (folder / "m.data").open("wb") as file:
         for i in range(layers):
@@ -65,8 +65,8 @@ def size(folder):
     chain(folder, -(-_LARGE_BYTES // (4 * _WIDTH**2)), _WIDTH)
     found, seconds, peak = quantized(folder)
     print(
-        f"{found['float_size'] / 1e9:.2f} GB to {found['size'] / 1e9:.2f} GB in {seconds:.0f} s and "
-        f"{peak / 1e9:.2f} GB of memory: {found['sqnr_db']:.1f} dB, "
+        f"{found['float_size'] / 1e9:.2f} GB to {found['size'] / 1e9:.2f} GB in {seconds:.0f} s "
+        f"and {peak / 1e9:.2f} GB of memory: {found['sqnr_db']:.1f} dB, "
         f"{found['integer_weights']:.0%} of weights in int8."
     )
 

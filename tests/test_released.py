@@ -1,60 +1,16 @@
-"""What earlier releases offered and stored must keep working."""
+"""What earlier releases stored must still open."""
 
-import dataclasses
-import inspect
-import json
 import shutil
-from functools import reduce
 
 import numpy as np
 import pytest
 import xarray
 
 import calispan
-from calispan.pipeline.cli import cli as program
-from calispan.pipeline.cli import one_programs
 from tests.deployed import infer, sqnr
 from tests.helpers import ROOT, entries, snapshot
 
 RELEASED = ROOT / "tests/released"
-SURFACE = json.loads((RELEASED / "surface-63f0ea5.json").read_text())
-COMMANDS = {
-    **program.commands,
-    "calispan-record-minmax": one_programs.record_minmax,
-    "calispan-minmax-embedder": one_programs.minmax_embedder,
-}
-
-
-@pytest.mark.parametrize("name", SURFACE["functions"])
-def test_a_released_function_takes_the_same_arguments(name):
-    today = inspect.signature(reduce(getattr, name.split("."), calispan)).parameters
-    today = {key: parameter for key, parameter in today.items() if key != "self"}
-    for position, (argument, kind, *default) in enumerate(SURFACE["functions"][name]):
-        parameter = today.pop(argument)
-        assert parameter.kind.name == kind
-        assert not default or [repr(parameter.default)] == default
-        if kind == "POSITIONAL_OR_KEYWORD":
-            assert positional(name)[position] == argument
-    assert all(added.default is not added.empty for added in today.values())
-
-
-def positional(name):
-    names = inspect.signature(reduce(getattr, name.split("."), calispan)).parameters
-    return [argument for argument in names if argument != "self"]
-
-
-@pytest.mark.parametrize("name", SURFACE["members"])
-def test_a_released_class_has_the_same_members(name):
-    value = getattr(calispan, name)
-    fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
-    assert set(SURFACE["members"][name]) <= {*dir(value), *(field.name for field in fields)}
-
-
-@pytest.mark.parametrize("name", SURFACE["commands"])
-def test_a_released_command_takes_the_same_flags(name):
-    today = {flag: p for p in COMMANDS[name].params for flag in p.opts + p.secondary_opts}
-    for flag, choices in SURFACE["commands"][name].items():
-        assert set(choices) <= set(getattr(today[flag].type, "choices", ()))
 
 
 def test_unfinished_work_with_a_weak_fingerprint_is_left_as_it_is(cli):

@@ -24,6 +24,7 @@ from calispan.tasks.support.errors import (
 )
 from calispan.tasks.support.interrupts import interruptible
 from calispan.tasks.support.memory import collect_less_often
+from calispan.tasks.support.python_terms import on_the_command_line
 
 _INTERRUPTED = 130
 _json = SimpleNamespace(wanted=False, printed=False)
@@ -39,7 +40,7 @@ def run_program(command: click.Command, name: str, usage_exit: int = 2) -> None:
     log.setLevel(logging.INFO)
     _json.wanted, _json.printed = "--json" in sys.argv[1:], False
     try:
-        with interruptible(own_process), warnings.catch_warnings():
+        with interruptible(own_process), warnings.catch_warnings(), on_the_command_line():
             warnings.simplefilter("always", CalispanWarning)
             warnings.showwarning = lambda message, *_, **__: _say(f"warning: {message}")
             command.main(prog_name=name, standalone_mode=False)

@@ -29,12 +29,14 @@ from calispan.tasks.storage.paths import (
     read_optional,
 )
 from calispan.tasks.support.errors import CalispanError, file_errors
+from calispan.tasks.support.python_terms import public
 
 _MODEL, _DATASET, _LABELS, _REPORT = "fashion.tflite", "calib.h5", "labels.txt", "report.html"
 _WRITTEN = ".calispan-demo.json"
 _RESULTS = ("minmax.bin", "minmax.h5", "minmax.zarr")
 
 
+@public
 def demo(folder: PathArg = "calispan-demo", *, progress: bool = False) -> Runs:
     """Write a model and 400 Fashion-MNIST images to `folder`, calibrate there, and report.
 

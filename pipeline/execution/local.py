@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import BrokenExecutor, Executor, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
@@ -41,6 +41,8 @@ class Local:
     choice: Any
     """One of `LOCAL_SCHEDULERS`, a function or an executor; or None, to suit each job."""
     workers: int
+    processes: "Processes | None" = None
+    """Those that all jobs of a command share. Without them, each job starts its own."""
 
     is_remote: ClassVar[bool] = False
 
@@ -63,7 +65,9 @@ class Local:
                 with _threads(workers) as pool:
                     return dask.threaded.get(tasks, root, pool=pool)
             if choice == "processes":
-                with _processes(workers) as pool:
+                with ExitStack() as stack:
+                    processes = self.processes or stack.enter_context(closing(Processes()))
+                    pool = stack.enter_context(processes.pool(workers))
                     options = {"optimize_graph": False, "chunksize": 1}
                     return dask.multiprocessing.get(tasks, root, pool=pool, **options)
             return Delayed(root, tasks).compute(scheduler=choice, optimize_graph=False)
@@ -79,28 +83,46 @@ def _threads(workers: int) -> Iterator[Executor]:
             stop.set()
 
 
-@contextmanager
-def _processes(workers: int) -> Iterator[Executor]:
-    # Unlike multiprocessing, loky does not run the user's script again in each worker.
-    from loky import ProcessPoolExecutor
+class Processes:
+    """A pool that starts when it is first needed, and again after a job has failed."""
 
-    one_thread = {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
-    executor = ProcessPoolExecutor(
-        workers, initializer=_start_process, initargs=(os.getpid(),), env=one_thread
-    )
-    finished = False
-    try:
-        yield executor
-        finished = True
-    except (CalispanError, MemoryError) as error:
-        # Unless tblib is installed, Dask wraps an error, and adds the traceback to its message.
-        raise getattr(error, "exception", error) from None
-    except BrokenExecutor as error:
-        raise ResourceError(
-            "A worker process died, perhaps for lack of memory. Try again with fewer --workers."
-        ) from error
-    finally:
-        executor.shutdown(wait=not finished, kill_workers=not finished)
+    def __init__(self) -> None:
+        self._executor: Any = None
+        self._workers = 0
+
+    @contextmanager
+    def pool(self, workers: int) -> Iterator[Executor]:
+        # Unlike multiprocessing, loky does not run the user's script again in each worker.
+        from loky import ProcessPoolExecutor
+
+        if self._workers < workers:
+            self.close()
+            one_thread = {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
+            self._workers, self._executor = (
+                workers,
+                ProcessPoolExecutor(
+                    workers, initializer=_start_process, initargs=(os.getpid(),), env=one_thread
+                ),
+            )
+        finished = False
+        try:
+            yield self._executor
+            finished = True
+        except (CalispanError, MemoryError) as error:
+            # Unless tblib is installed, Dask wraps an error, and adds the traceback to its message.
+            raise getattr(error, "exception", error) from None
+        except BrokenExecutor as error:
+            raise ResourceError(
+                "A worker process died, perhaps for lack of memory. Try again with fewer --workers."
+            ) from error
+        finally:
+            if not finished:
+                self.close(kill=True)
+
+    def close(self, kill: bool = False) -> None:
+        executor, self._executor, self._workers = self._executor, None, 0
+        if executor:
+            executor.shutdown(wait=kill, kill_workers=kill)
 
 
 def _start_process(parent: int) -> None:

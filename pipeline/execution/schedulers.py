@@ -3,13 +3,13 @@
 import sys
 from collections.abc import Iterator
 from concurrent.futures import Executor
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from typing import Any
 
 import dask
 
 from calispan.pipeline.execution.cluster import Cluster, connect
-from calispan.pipeline.execution.local import LOCAL_SCHEDULERS, Local, count_workers
+from calispan.pipeline.execution.local import LOCAL_SCHEDULERS, Local, Processes, count_workers
 from calispan.tasks.support.errors import CalispanError, log, refuse_secrets
 
 Scheduler = Local | Cluster
@@ -33,7 +33,8 @@ def open_scheduler(
             choice = sys.modules["distributed"].Client.current()
     choice = _local_name(choice) or choice
     if choice in (None, *LOCAL_SCHEDULERS) or _runs_graphs(choice):
-        yield Local(choice, count_workers(workers))
+        with closing(Processes()) as processes:
+            yield Local(choice, count_workers(workers), processes)
         return
     refuse_secrets(choice if isinstance(choice, str) else "")
     if not (hasattr(choice, "nthreads") or "://" in str(choice)):

@@ -43,6 +43,7 @@ from calispan.tasks.graph.parts import output_parts
 from calispan.tasks.models.model import Model
 from calispan.tasks.storage.paths import as_path
 from calispan.tasks.support.errors import CalispanError, plural
+from calispan.tasks.support.python_terms import public
 from calispan.tasks.support.text_table import Row
 from calispan.tasks.targets.recipe import Recipe
 from calispan.tasks.work.score import Criteria, Metric
@@ -70,6 +71,7 @@ class Comparison(ModelPlots):
         return f"<Comparison on {plural(self.samples, 'sample')}: {self.scores}>"
 
 
+@public
 def compare(
     data: DataLike,
     model: ModelLike,

@@ -21,11 +21,13 @@ from calispan.tasks.storage.paths import as_path, is_remote
 from calispan.tasks.storage.scratch import Scratch
 from calispan.tasks.storage.sharing import relative_names
 from calispan.tasks.support.errors import file_errors, log
+from calispan.tasks.support.python_terms import public
 from calispan.tasks.work.pack import pack_samples, unpack_samples
 
 _TYPES_THAT_ONE_READS = {"float32", "int32", "int64", "bool"}
 
 
+@public
 def write_dataset(
     data: DataLike,
     model: ModelLike | None,

@@ -30,10 +30,12 @@ from calispan.tasks.formats.matching import align
 from calispan.tasks.storage.paths import as_path, is_path
 from calispan.tasks.storage.sharing import relative, relative_column
 from calispan.tasks.support.errors import printable
+from calispan.tasks.support.python_terms import public
 
 _LEVELS = ("problem", "note", "fine")
 
 
+@public
 def diagnose(
     runs: RunsLike, model: ModelLike | None = None, *, against: RunsLike | None = None
 ) -> Diagnosis:

@@ -12,8 +12,10 @@ from calispan.tasks.formats.nnkit import NamedTensor
 from calispan.tasks.inference.sampling import running
 from calispan.tasks.inference.viewer import Viewer
 from calispan.tasks.support.errors import CalispanError
+from calispan.tasks.support.python_terms import public
 
 
+@public
 def dump(
     data: DataLike,
     model: ModelLike,

@@ -16,8 +16,10 @@ from calispan.tasks.methods import HISTOGRAM_METHODS, MethodOptions, choose_meth
 from calispan.tasks.methods.estimate import estimate
 from calispan.tasks.methods.streaming import estimate_streaming
 from calispan.tasks.support.errors import CalispanError
+from calispan.tasks.support.python_terms import public
 
 
+@public
 def estimate_ranges(
     runs: RunsLike,
     model: ModelLike | None = None,

@@ -29,6 +29,7 @@ from calispan.tasks.models.subgraphs import subgraph_names, unentered_subgraphs
 from calispan.tasks.statistics.extremes import blank_runs
 from calispan.tasks.storage.paths import as_path
 from calispan.tasks.support.errors import CalispanError, listing, log, one_of, warn
+from calispan.tasks.support.python_terms import public
 from calispan.tasks.targets import choose_target
 
 _TARGETS = dict.fromkeys(["json", *(to for targets in FORMATS.values() for to in targets)])
@@ -37,6 +38,7 @@ _UNPACKING = ("dequantize", "densify")
 _OTHER_FORMATS = ("bin", "ommd", "h5", "hdf5", "zarr", "onnx", "csv", "tsv", "xlsx", "html", "npy")
 
 
+@public
 def export_ranges(
     ranges: Ranges,
     output: PathArg,

@@ -19,10 +19,12 @@ from calispan.tasks.models.model import Model
 from calispan.tasks.statistics import OPTIONAL
 from calispan.tasks.storage.paths import as_path
 from calispan.tasks.support.errors import file_errors
+from calispan.tasks.support.python_terms import public
 
 Summary = dict[str, Any]
 
 
+@public
 def inspect(
     path: PathArg | Dataset, model: ModelLike | None = None, *, group: str = "value"
 ) -> Summary:

@@ -27,9 +27,11 @@ from calispan.tasks.formats.zarr_io import is_store_name
 from calispan.tasks.statistics import OPTIONAL
 from calispan.tasks.storage.paths import as_path, real, stamp
 from calispan.tasks.support.errors import CalispanError, file_errors, listing, warn
+from calispan.tasks.support.python_terms import public
 from calispan.tasks.support.threads import in_threads
 
 
+@public
 def merge(
     runs: RunsLike | Iterable[RunsLike],
     outputs: Paths = (),

@@ -29,12 +29,14 @@ from calispan.tasks.datasets.dataset import unchanged
 from calispan.tasks.formats import packed_array, zarr_io
 from calispan.tasks.storage.paths import as_path, delete, is_file
 from calispan.tasks.support.errors import at_least, file_errors
+from calispan.tasks.support.python_terms import public
 from calispan.tasks.work.pack import pack_chunk, store_chunk
 
 # Tasks are stored chunks, so their size must not depend on the machine or the cluster.
 _NOMINAL_WORKERS = 4
 
 
+@public
 def lazy_array(
     data: DataLike,
     model: ModelLike | None = None,
@@ -69,6 +71,7 @@ def lazy_array(
     return dask.array.Array(graph, name, tuple(chunks), meta=meta)
 
 
+@public
 def write_array(
     data: DataLike,
     model: ModelLike | None,

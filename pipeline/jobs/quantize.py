@@ -37,11 +37,13 @@ from calispan.tasks.steps import statistics_for_steps
 from calispan.tasks.storage.paths import as_path
 from calispan.tasks.storage.scratch import Scratch
 from calispan.tasks.support.errors import CalispanError, CheckFailedError, require
+from calispan.tasks.support.python_terms import public
 from calispan.tasks.targets import DEFAULT_DTYPE, choose_target
 from calispan.tasks.targets.recipe import Recipe
 from calispan.tasks.work.score import Metric
 
 
+@public
 def quantize(
     data: DataLike,
     model: ModelLike,

@@ -35,12 +35,14 @@ from calispan.tasks.formats.saved_parts import SavedParts
 from calispan.tasks.models.model import Model
 from calispan.tasks.storage.scratch import Scratch
 from calispan.tasks.support.errors import BadSampleError
+from calispan.tasks.support.python_terms import public
 from calispan.tasks.support.threads import in_threads
 from calispan.tasks.work.recorded import saved_runs
 
 _FIRST_OF_A_STREAM = 8
 
 
+@public
 def record(
     data: DataLike,
     model: ModelLike | None = None,

@@ -10,8 +10,10 @@ from calispan.pipeline.report.page import check_page_name
 from calispan.tasks.backends import ModelLike, load_model
 from calispan.tasks.core.runs import Runs
 from calispan.tasks.storage.paths import as_path
+from calispan.tasks.support.python_terms import public
 
 
+@public
 def report(
     runs: RunsLike,
     model: ModelLike | None,

@@ -21,6 +21,7 @@ from calispan.tasks.datasets.dataset import Dataset
 from calispan.tasks.models.model import Model
 from calispan.tasks.statistics import ALWAYS, statistic_named
 from calispan.tasks.support.errors import CalispanError, at_least, plural, printable
+from calispan.tasks.support.python_terms import public
 from calispan.tasks.work.record import observed_tensors, record_chunk
 from calispan.tasks.work.recorded import Subject, merge_recorded, recorded_runs
 
@@ -112,6 +113,7 @@ class Plan:
         )
 
 
+@public
 def plan(
     data: DataLike,
     model: ModelLike | None = None,

@@ -47,7 +47,7 @@ class Diagnosis:
         """Everything as plain data, as `diagnose --json` prints it."""
         return {
             "runs": len(self.runs),
-            "findings": [{**each._asdict(), "command": each.command} for each in self.findings],
+            "findings": [{**each._asdict(), "detail": each.detail} for each in self.findings],
             "tensors": self.tensors,
             "outliers": self.outliers,
             "groups": self.groups,

@@ -4,7 +4,6 @@ import io
 import warnings
 from typing import Any
 
-import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter, PercentFormatter
@@ -17,19 +16,11 @@ _VERBATIM: dict[str, Any] = {"parse_math": False, "usetex": False}
 class Plot(Figure):
     """A figure that shows itself in a notebook, without pyplot's global state."""
 
-    def svg(self) -> bytes:
-        # Text is left to the viewer, whose fonts cover more scripts than matplotlib's own.
-        with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "calispan"}):
-            return self._encoded(format="svg", dpi=150, metadata={"Date": None, "Creator": None})
-
     def _repr_png_(self) -> bytes:
-        return self._encoded(format="png")
-
-    def _encoded(self, **options: Any) -> bytes:
         buffer = io.BytesIO()
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not")
-            self.savefig(buffer, **options)
+            self.savefig(buffer, format="png")
         return buffer.getvalue()
 
 

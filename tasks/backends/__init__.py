@@ -15,6 +15,7 @@ from calispan.tasks.models.weight_files import digest_with
 from calispan.tasks.schemes import Scheme
 from calispan.tasks.storage.paths import as_path
 from calispan.tasks.support.errors import CalispanError, file_errors, one_line, require
+from calispan.tasks.support.python_terms import public
 
 ModelLike = Model | str | PathLike[str]
 
@@ -59,6 +60,7 @@ def writer_for(suffix: str) -> Writer:
     return litert
 
 
+@public
 def load_model(
     model: ModelLike, *, signature: str | None = None, state: str | None = None
 ) -> Model:

@@ -21,10 +21,12 @@ from calispan.tasks.datasets.sentences import open_sentences
 from calispan.tasks.datasets.source import DEFAULT_GROUP, Source
 from calispan.tasks.storage.paths import as_path, is_path
 from calispan.tasks.support.errors import CalispanError, at_least
+from calispan.tasks.support.python_terms import public
 
 DataLike = Dataset | str | PathLike[str] | ArrayLike | Mapping[str, Any] | Iterable[Any]
 
 
+@public
 def open_dataset(
     data: DataLike,
     model: ModelLike | None = None,

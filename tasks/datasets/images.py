@@ -14,6 +14,7 @@ from calispan.tasks.datasets.files import UndecodableError
 from calispan.tasks.datasets.resizing import INTERPOLATIONS, resized, resized_then_cropped
 from calispan.tasks.models.model import Model
 from calispan.tasks.support.errors import CalispanError, at_least, one_of
+from calispan.tasks.support.python_terms import public
 
 SUFFIXES = (
     *(".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".webp", ".avif"),
@@ -53,6 +54,7 @@ class Preprocessing:
         names = [*(x.name for x in fields(self)[:5]), *added]
         return f"Preprocessing({', '.join(f'{x}={getattr(self, x)!r}' for x in names)})"
 
+    @public
     def __post_init__(self) -> None:
         one_of("resize", self.resize, ("stretch", "crop"))
         one_of("channels", self.channels or "rgb", ("rgb", "bgr"))

@@ -13,17 +13,13 @@ class Finding(NamedTuple):
     level: Level
     topic: str
     headline: str
-    detail: str
-    """The explanation and then, on a line of its own, any command."""
+    explanation: str
+    command: str = ""
+    """It can be run as it stands, once any placeholder such as <DATA> is replaced."""
 
     @property
-    def explanation(self) -> str:
-        return self.detail.partition("\n")[0]
-
-    @property
-    def command(self) -> str:
-        """It can be run as it stands, once any placeholder such as <DATA> is replaced."""
-        return self.detail.partition("\n")[2]
+    def detail(self) -> str:
+        return f"{self.explanation}\n{self.command}" if self.command else self.explanation
 
     def __str__(self) -> str:
         command = f"\n    {self.command}" if self.command else ""
@@ -34,7 +30,7 @@ def finding(level: Level, topic: str, headline: str, *sentences: str, command: s
     text = printable(" ".join(filter(None, sentences)))
     if "'<" in command:
         text = f"{text.removesuffix(':')}, once you fill in the words in angle brackets:"
-    return Finding(level, topic, headline, f"{text}\n{command}" if command else text)
+    return Finding(level, topic, headline, text, command)
 
 
 def tensor_name(row: Row) -> str:

@@ -11,6 +11,7 @@ from calispan.tasks.formats import hdf5, minmax_hdf5, ommd, zarr_io, zarr_store,
 from calispan.tasks.formats.matching import name_tensors
 from calispan.tasks.storage.paths import as_path
 from calispan.tasks.support.errors import CalispanError, warn
+from calispan.tasks.support.python_terms import public
 
 
 class RunsFormat(Protocol):
@@ -51,6 +52,7 @@ def format_of(path: Path) -> RunsFormat:
     )
 
 
+@public
 def read_runs(
     path: str | PathLike[str], model: ModelLike | None = None, *, recover: bool = False
 ) -> Runs:

@@ -54,11 +54,14 @@ class Workbench:
 
 
 def keep_workbenches() -> None:
-    """Call this in a process that lives for one job, and gets the workbench with every task."""
+    """Call this in a process that works on one job at a time, and gets the workbench with every task."""
     global _residents
     _residents = {}
 
 
 def _arrive(contents: Mapping[str, bytes], token: str) -> Workbench:
-    bench = Workbench(contents, token)
-    return bench if _residents is None else _residents.setdefault(token, bench)
+    if _residents is None:
+        return Workbench(contents, token)
+    if token not in _residents:
+        _residents.clear()
+    return _residents.setdefault(token, Workbench(contents, token))

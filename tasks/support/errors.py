@@ -10,6 +10,8 @@ from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from calispan.tasks.support.python_terms import in_callers_terms
+
 log = logging.getLogger("calispan")
 _NETWORK_LIBRARIES = ("botocore", "aiobotocore", "aiohttp")
 # A key can hold a slash, and pathlib turns the two after the scheme into one.
@@ -25,6 +27,8 @@ class CalispanError(Exception):
 
     row = 0
     """If a job's chunk raised it, that chunk's first row."""
+
+    names_flags = True
 
     def __init__(self, message: str) -> None:
         super().__init__(without_secrets(message))
@@ -54,7 +58,7 @@ class CalispanWarning(UserWarning):
 
 
 def warn(message: str) -> None:
-    warnings.warn(message, CalispanWarning, stacklevel=3)
+    warnings.warn(in_callers_terms(message), CalispanWarning, stacklevel=3)
 
 
 def without_secrets(text: str) -> str:

@@ -71,3 +71,13 @@ def test_faulty_ranges_are_refused_with_their_place(change, message):
     Path("r.json").write_text(json.dumps(document))
     with refused(message):
         calispan.read_ranges("r.json")
+
+
+def test_an_error_names_an_argument_in_python_and_a_flag_on_the_command_line(cli, calib):
+    Path("--force.bin").touch()
+    with refused(r"^--force.bin: exists.*overwrite=True") as error:
+        calispan.record(calib, None, "--force.bin")
+    assert "--overwrite" not in str(error.value)
+    assert "--overwrite" in cli("record", calib, "-o", "./--force.bin", status=1).err
+    with refused(r"mean=\(123.675,116.28,103.53\) std=58.395\."):
+        calispan.Preprocessing(mean=(0.485, 0.456, 0.406), std=0.229)

@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 from xml.etree import ElementTree
 
+import matplotlib
 import numpy as np
 import pytest
 
@@ -18,9 +19,10 @@ from tests.pipeline.report.conftest import MARKUP, TEX
 def test_names_stay_text_in_plots(runs):
     found = calispan.diagnose(runs)
     for plot, names in ((found.plot_tensors(), {MARKUP, TEX}), (found.plot_histogram(TEX), {TEX})):
-        assert all(
-            name[-4:] in "".join(ElementTree.fromstring(plot.svg()).itertext()) for name in names
-        )
+        with matplotlib.rc_context({"svg.fonttype": "none"}):
+            plot.savefig("plot.svg")
+        shown = "".join(ElementTree.parse("plot.svg").getroot().itertext())
+        assert all(name[-4:] in shown for name in names)
         assert plot._repr_png_().startswith(b"\x89PNG")
 
 

@@ -48,7 +48,9 @@ def test_max_drop_is_met_on_held_out_samples(uneven, run, samples, labels):
     assert "Give --labels" in run(uneven, "--max-drop", 0.01, status=1)[1].err
 
 
-@pytest.mark.parametrize("scheduler", ["threads", "processes"])
+@pytest.mark.parametrize(
+    ("net", "scheduler"), [(".tflite", "threads"), (".onnx", "processes")], indirect=["net"]
+)
 def test_a_metric_gets_each_samples_index_and_outputs(scheduler, uneven, samples):
     wanted, output = infer(uneven, samples), uneven.with_stem("q")
 
@@ -56,14 +58,13 @@ def test_a_metric_gets_each_samples_index_and_outputs(scheduler, uneven, samples
         return -np.abs(outputs[0] - wanted[index]).mean()
 
     options = {"method": "minmax", "metric": closeness, "scheduler": scheduler}
-    bar = 1.0 if scheduler == "processes" else 0.02
-    result = calispan.quantize(samples, uneven, output, max_drop=bar, **options)
+    result = calispan.quantize(samples, uneven, output, max_drop=0.02, **options)
     held = list(result.scored_samples)
     assert result.scores.metric.float_model == pytest.approx(0, abs=1e-5)
     assert result.scores.metric.quantized == pytest.approx(
         -abs(infer(output, samples) - wanted)[held].mean(), abs=1e-4
     )
-    assert result.scores.metric.drop <= bar
+    assert result.scores.metric.drop <= 0.02 and result.exceptions
 
 
 def twin(model):

@@ -27,7 +27,7 @@ def exceptions(outcome):
 @pytest.mark.parametrize("method", ["auto", "minmax"])
 def test_scores_survive_beside_boxes(detector, run, samples, method):
     output, outcome = run(detector, "--json", method=method)
-    assert abs(infer(output, samples) - infer(detector, samples))[..., 4:].max() < 0.1
+    assert abs(infer(output, samples) - infer(detector, samples))[..., 4:].max() < 0.05
     if (method, output.suffix) != ("auto", ".onnx"):  # There, selection leaves it in float anyway.
         assert list(exceptions(outcome)) == ["y"]
         assert "piece scores" in exceptions(outcome)["y"]["why"]
@@ -274,17 +274,22 @@ def random_network(suffix, seed):
 
 @pytest.mark.filterwarnings("ignore::calispan.CalispanWarning")
 @pytest.mark.parametrize("suffix", [".tflite", ".onnx"])
-@pytest.mark.parametrize("seed", range(4))
-def test_a_random_graph_ends_as_a_working_model_or_a_clear_error(suffix, seed):
+def test_random_graphs_end_as_working_models_or_clear_errors(suffix):
+    assert sum(ends_well(suffix, seed) for seed in range(12)) >= 8
+
+
+def ends_well(suffix, seed):
+    """Whether a model was written."""
     (model, parts), data = random_network(suffix, seed), random_samples(64, (1, 16), seed)
-    output, method = model.with_stem("q"), ["minmax", "auto"][seed % 3 == 0]
+    output, method = model.with_stem(f"q{seed}"), ["minmax", "auto"][seed % 3 == 0]
     try:
         result = calispan.quantize(data, model, output, method=method)
     except calispan.CalispanError as error:
         assert "no working model" in str(error) and not output.exists()
-        return
+        return False
     wanted, found = (infer(path, data[list(result.scored_samples)]) for path in (model, output))
     assert np.isfinite(found).all()
     for part in parts:
         power = np.mean(wanted[..., part] ** 2) or np.mean(wanted**2)
         assert np.mean((wanted - found)[..., part] ** 2) <= power / 10**0.595
+    return True
