@@ -11,10 +11,12 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from calispan.pipeline.cli import main
+from calispan.tasks.inference import crash_isolation
 from calispan.tasks.storage.paths import as_path
 from calispan.tasks.support.memory import collect_less_often
 from tests import models
 from tests.helpers import SECRET, missing, random_samples, write_dataset
+from tests.memory_bucket import MemoryBucket, answer_with
 from tests.networks import Net
 
 settings.register_profile(
@@ -27,6 +29,7 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 collect_less_often()
+crash_isolation._IDLE_SECONDS = 600  # All tests share one process for trying models.
 
 
 @pytest.fixture(autouse=True)
@@ -109,3 +112,11 @@ def bucket(s3_server, monkeypatch):
     path = as_path(f"s3://test-{uuid.uuid4().hex}")
     path.fs.mkdir(path.path.rstrip("/"))
     return path
+
+
+@pytest.fixture
+def quick_bucket(bucket, monkeypatch):
+    """The same, but its objects are in this process."""
+    server = MemoryBucket()
+    answer_with(lambda _, *x, **y: server(*x, **y), monkeypatch)
+    return bucket

@@ -3,6 +3,14 @@
 import hashlib
 from types import SimpleNamespace
 
+import s3fs
+from fsspec.asyn import sync_wrapper
+
+
+def answer_with(function, patch):
+    patch.setattr(s3fs.S3FileSystem, "_call_s3", function)
+    patch.setattr(s3fs.S3FileSystem, "call_s3", sync_wrapper(function))
+
 
 class MemoryBucket:
     """Stands in for s3fs's `_call_s3`."""

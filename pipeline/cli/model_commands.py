@@ -12,8 +12,8 @@ import calispan
 from calispan.pipeline.cli import options
 from calispan.pipeline.cli.console import print_json, print_line, print_table, print_top
 from calispan.tasks.methods import METHODS
+from calispan.tasks.schemes import DEFAULT_DTYPE, DTYPES, IO_TYPES
 from calispan.tasks.support.errors import CheckFailedError, listing, plural
-from calispan.tasks.targets import DEFAULT_DTYPE, DTYPES, IO_TYPES
 
 _report_option = click.option(
     "--report", metavar="FILE.html", help="Also explain it in a web page."

@@ -11,7 +11,7 @@ import calispan
 from calispan.pipeline.cli import options
 from calispan.pipeline.cli.console import print_line
 from calispan.tasks.methods import METHODS
-from calispan.tasks.schemes import ACTIVATIONS
+from calispan.tasks.schemes import DTYPES
 from calispan.tasks.support.errors import log, plural
 
 
@@ -25,9 +25,7 @@ from calispan.tasks.support.errors import log, plural
     help="percentile is over per-run extremes, not over all values.  [default: minmax]",
 )
 @options.method_options
-@click.option(
-    "--dtype", type=options.choice(*ACTIVATIONS), help="For mse and entropy.  [default: int8]"
-)
+@click.option("--dtype", type=options.choice(*DTYPES), help="For mse and entropy.  [default: int8]")
 @click.option(
     "--symmetric/--asymmetric", default=None, help="Likewise.  [default: symmetric for int16]"
 )

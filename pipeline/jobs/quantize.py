@@ -32,13 +32,14 @@ from calispan.tasks.formats import recipe_json
 from calispan.tasks.formats.labels import LabelsLike
 from calispan.tasks.methods import ClippingOptions
 from calispan.tasks.models.model import Model
+from calispan.tasks.schemes import DEFAULT_DTYPE
 from calispan.tasks.search.acceptance import NoWorkingModelError
 from calispan.tasks.steps import statistics_for_steps
 from calispan.tasks.storage.paths import as_path
 from calispan.tasks.storage.scratch import Scratch
 from calispan.tasks.support.errors import CalispanError, CheckFailedError, require
 from calispan.tasks.support.python_terms import public
-from calispan.tasks.targets import DEFAULT_DTYPE, choose_target
+from calispan.tasks.targets import choose_target
 from calispan.tasks.targets.recipe import Recipe
 from calispan.tasks.work.score import Metric
 

@@ -2,7 +2,7 @@
 
 from calispan.tasks.graph import Graph, Kind
 from calispan.tasks.graph.edits import EQUALISED
-from calispan.tasks.schemes import FLOAT
+from calispan.tasks.schemes.scheme import FLOAT
 from calispan.tasks.support.text_table import Row
 from calispan.tasks.targets.recipe import Reason, Recipe
 

@@ -57,7 +57,7 @@ def _labels(dataset: Dataset, labels: LabelsLike | None) -> LabelsLike:
             choices = f" The samples also hold {listing(names)}." if names else ""
             raise CalispanError(
                 "--max-drop needs something to measure. "
-                f"Give --labels, or metric= in Python.{choices}"
+                f"Give --labels or, in Python, metric=.{choices}"
             )
     else:
         wanted = str(labels) if isinstance(labels, str | int) else None

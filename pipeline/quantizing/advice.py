@@ -5,7 +5,7 @@ import math
 from calispan.tasks.backends.protocol import Outcome
 from calispan.tasks.core.goal import Goal
 from calispan.tasks.graph import Graph
-from calispan.tasks.schemes import ACTIVATIONS, FLOAT
+from calispan.tasks.schemes.scheme import ACTIVATIONS, FLOAT
 from calispan.tasks.search.evaluator import Trial
 from calispan.tasks.search.orders import Orders
 from calispan.tasks.support.errors import CalispanError, listing, warn

@@ -20,7 +20,7 @@ from calispan.tasks.inference.rewrites import check_same
 from calispan.tasks.inference.sampling import sample_outputs
 from calispan.tasks.models.files import ModelFiles
 from calispan.tasks.models.model import Model
-from calispan.tasks.schemes import Scheme
+from calispan.tasks.schemes.scheme import Scheme
 from calispan.tasks.support.memory import release_memory
 
 _SAMPLES_TO_CHECK = 4

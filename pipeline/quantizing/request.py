@@ -12,10 +12,10 @@ from calispan.tasks.graph.tensors import TensorKey
 from calispan.tasks.methods import METHODS, ClippingOptions, Method, owners_of
 from calispan.tasks.methods.candidates import method_for
 from calispan.tasks.models.model import Model
-from calispan.tasks.schemes import FLOAT
+from calispan.tasks.schemes import DTYPES, IO_TYPES
+from calispan.tasks.schemes.scheme import FLOAT
 from calispan.tasks.search.orders import Orders, matching
 from calispan.tasks.support.errors import CalispanError, one_of
-from calispan.tasks.targets import DTYPES, IO_TYPES
 from calispan.tasks.targets.recipe import Bounds
 from calispan.tasks.targets.target import Target
 

@@ -31,7 +31,7 @@ from calispan.tasks.graph import Graph
 from calispan.tasks.graph.edits import EQUALISED, Edits
 from calispan.tasks.models.files import ModelFiles
 from calispan.tasks.models.model import Model
-from calispan.tasks.schemes import FLOAT, Scheme
+from calispan.tasks.schemes.scheme import FLOAT, Scheme
 from calispan.tasks.search.evaluator import Trial, score_one
 from calispan.tasks.search.tuning import Tuning
 from calispan.tasks.storage.scratch import Scratch

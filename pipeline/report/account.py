@@ -10,8 +10,8 @@ from calispan.tasks.core.scores import Scores
 from calispan.tasks.datasets.dataset import Dataset
 from calispan.tasks.graph import Graph, Kind
 from calispan.tasks.models.model import Model
+from calispan.tasks.schemes import DEFAULT_DTYPE
 from calispan.tasks.support.text_table import Row, number
-from calispan.tasks.targets import DEFAULT_DTYPE
 from calispan.tasks.targets.recipe import Recipe
 
 EXACT_DB = 80

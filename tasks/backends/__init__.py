@@ -12,7 +12,7 @@ from calispan.tasks.graph import Graph
 from calispan.tasks.models.files import MOST_BYTES, ModelFiles, Pieces
 from calispan.tasks.models.model import Model
 from calispan.tasks.models.weight_files import digest_with
-from calispan.tasks.schemes import Scheme
+from calispan.tasks.schemes.scheme import Scheme
 from calispan.tasks.storage.paths import as_path
 from calispan.tasks.support.errors import CalispanError, file_errors, one_line, require
 from calispan.tasks.support.python_terms import public

@@ -13,8 +13,8 @@ from calispan.tasks.graph import Graph, Operator
 from calispan.tasks.graph.edits import Edits
 from calispan.tasks.models.files import ModelFiles, Pieces
 from calispan.tasks.models.model import Model
-from calispan.tasks.schemes import Scheme
 from calispan.tasks.schemes.format import Grid
+from calispan.tasks.schemes.scheme import Scheme
 from calispan.tasks.targets.recipe import Recipe
 from calispan.tasks.targets.target import Target
 

@@ -152,7 +152,7 @@ class Dataset:
         if self.raw and self.model_inputs is None:
             raise CalispanError(
                 f"{self.source.label}: holds raw bytes, whose type and shape only the model "
-                "knows. Give it with --model (model= in Python)."
+                "knows. Give it with --model."
             )
 
     def check_scaling(self, output: object) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 from calispan.tasks.core.minmax import FLT_MAX
 from calispan.tasks.core.ranges import Ranges
 from calispan.tasks.graph.tensors import Tensor, TensorKey
-from calispan.tasks.schemes import ACTIVATIONS
+from calispan.tasks.schemes.scheme import ACTIVATIONS
 from calispan.tasks.storage.paths import as_path, read_small
 from calispan.tasks.support.errors import CalispanError
 

@@ -14,10 +14,11 @@ import msgspec
 from calispan.tasks.graph import Graph
 from calispan.tasks.graph.edits import ROTATED, SMOOTHED
 from calispan.tasks.models.model import Model
-from calispan.tasks.schemes import FLOAT
+from calispan.tasks.schemes import DTYPES
+from calispan.tasks.schemes.scheme import FLOAT
 from calispan.tasks.storage.paths import read_small
 from calispan.tasks.support.errors import CalispanError, listing
-from calispan.tasks.targets import DTYPES, choose_target
+from calispan.tasks.targets import choose_target
 from calispan.tasks.targets.recipe import SELECTION, Decision, Reason, Recipe, named_scheme
 from calispan.tasks.targets.target import Form, Target
 

@@ -54,7 +54,7 @@ class Workbench:
 
 
 def keep_workbenches() -> None:
-    """Call this in a process that works on one job at a time, and gets the workbench with every task."""
+    """For a process that does one job at a time, and gets the workbench with every task."""
     global _residents
     _residents = {}
 

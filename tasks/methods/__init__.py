@@ -3,7 +3,7 @@
 from dataclasses import dataclass, fields
 from typing import ClassVar, TypedDict
 
-from calispan.tasks.schemes import ACTIVATIONS, INT8
+from calispan.tasks.schemes import DEFAULT_DTYPE
 from calispan.tasks.support.errors import CalispanError, at_least, one_of
 
 _NO_SUCH_OPTION = "Options for the data go to open_dataset, as in preprocessing=Preprocessing(...)."
@@ -54,10 +54,12 @@ class Search:
     """Finds the best range for one target type."""
 
     name: ClassVar[str]
-    dtype: str = INT8.dtype
+    dtype: str = DEFAULT_DTYPE
     symmetric: bool | None = None
 
     def __post_init__(self) -> None:
+        from calispan.tasks.schemes.scheme import ACTIVATIONS  # It needs NumPy.
+
         one_of("dtype", self.dtype, ACTIVATIONS)
         if self.symmetric is None:
             object.__setattr__(self, "symmetric", ACTIVATIONS[self.dtype].symmetric)

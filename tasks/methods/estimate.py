@@ -19,7 +19,7 @@ from calispan.tasks.methods.entropy import least_divergence
 from calispan.tasks.methods.mse import least_error
 from calispan.tasks.methods.one_arithmetic import Table, moving_average, percentile
 from calispan.tasks.methods.value_percentile import value_percentile
-from calispan.tasks.schemes import ACTIVATIONS
+from calispan.tasks.schemes.scheme import ACTIVATIONS
 from calispan.tasks.statistics.histograms import Distribution
 from calispan.tasks.support.errors import CalispanError
 

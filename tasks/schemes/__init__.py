@@ -1,25 +1,5 @@
-"""Scheme: the formats in which one operator keeps its weights and its activations."""
+"""How numbers are stored. The command line reads these names, and must start without NumPy."""
 
-from typing import NamedTuple
-
-from calispan.tasks.schemes.format import Format, Granularity
-
-INT8, UINT8, INT16 = Format(8), Format(8, signed=False), Format(16, symmetric=True)
-ACTIVATIONS = {each.dtype: each for each in (UINT8, INT8, INT16)}
-WEIGHTS_8, WEIGHTS_7 = (Format(x, symmetric=True, granularity=Granularity.CHANNEL) for x in (8, 7))
-ONES_UINT8 = Format(8, signed=False, like_one=True)
-
-
-class Scheme(NamedTuple):
-    """None stands for floats."""
-
-    weights: Format | None = None
-    activations: Format | None = None
-
-    @property
-    def name(self) -> str:
-        """What users call it: the type of its activations."""
-        return self.activations.dtype if self.activations else "float32"
-
-
-FLOAT = Scheme()
+DEFAULT_DTYPE = "int8"
+DTYPES = (DEFAULT_DTYPE, "int16", "uint8")
+IO_TYPES = (DEFAULT_DTYPE, "uint8", "float32")

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from calispan.tasks.core.goal import Goal
 from calispan.tasks.graph import Graph, Kind, Operator
-from calispan.tasks.schemes import FLOAT
+from calispan.tasks.schemes.scheme import FLOAT
 from calispan.tasks.search.evaluator import Evaluator, Trial
 from calispan.tasks.support.errors import CheckFailedError, listing
 from calispan.tasks.targets.recipe import Decision, Reason

@@ -15,7 +15,7 @@ from calispan.tasks.methods import MinMax
 from calispan.tasks.methods.estimate import estimate
 from calispan.tasks.methods.masks import mask_values, masked_tensors
 from calispan.tasks.models.subgraphs import unentered_subgraphs
-from calispan.tasks.schemes import FLOAT
+from calispan.tasks.schemes.scheme import FLOAT
 from calispan.tasks.search.orders import Orders
 from calispan.tasks.steps.selection import rectified
 from calispan.tasks.targets.recipe import SELECTION, Bounds, Decision, Reason, Recipe

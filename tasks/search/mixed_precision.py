@@ -10,7 +10,7 @@ from functools import partial
 from typing import NamedTuple
 
 from calispan.tasks.core.goal import Goal
-from calispan.tasks.schemes import Scheme
+from calispan.tasks.schemes.scheme import Scheme
 from calispan.tasks.search.evaluator import Evaluator, Trial, score_one
 from calispan.tasks.search.sensitivity import Harm, Unit, measure_harms
 from calispan.tasks.targets.recipe import Decision, Reason, Recipe

@@ -6,7 +6,7 @@ from difflib import get_close_matches
 from fnmatch import fnmatchcase
 
 from calispan.tasks.graph import Graph
-from calispan.tasks.schemes import FLOAT
+from calispan.tasks.schemes.scheme import FLOAT
 from calispan.tasks.support.errors import CalispanError, listing
 from calispan.tasks.targets.recipe import Bounds, Decision, Reason, Recipe, named_scheme
 

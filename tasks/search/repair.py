@@ -10,7 +10,7 @@ from typing import NamedTuple
 from calispan.tasks.core.goal import Goal
 from calispan.tasks.core.scores import Scores
 from calispan.tasks.graph import Graph
-from calispan.tasks.schemes import FLOAT, Scheme
+from calispan.tasks.schemes.scheme import FLOAT, Scheme
 from calispan.tasks.search.acceptance import NoWorkingModelError, has_integer_layer
 from calispan.tasks.search.evaluator import Evaluator, Trial, score_one
 from calispan.tasks.search.mixed_precision import raise_fewest, raising

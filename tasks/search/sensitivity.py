@@ -9,7 +9,7 @@ import numpy as np
 from calispan.tasks.core.goal import Goal
 from calispan.tasks.core.scores import Scores
 from calispan.tasks.graph import Graph, Kind
-from calispan.tasks.schemes import FLOAT, Scheme
+from calispan.tasks.schemes.scheme import FLOAT, Scheme
 from calispan.tasks.search.evaluator import Evaluator, Trial, score_one
 from calispan.tasks.targets.recipe import Recipe
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from calispan.tasks.core.goal import Goal
 from calispan.tasks.core.ranges import Ranges
@@ -15,7 +16,7 @@ from calispan.tasks.support.errors import log
 from calispan.tasks.targets.recipe import SELECTION, Recipe
 
 # Steps cure much of what clipping does, and clipping costs more on unseen data than held-out
-# samples show. So harsher methods are tuned only where they lead by this much, as with bad samples.
+# samples show. So harsher methods are chosen only where they lead by this much.
 _GENTLE_METHODS, _LEAD_DB = (MinMax.name, LeastError.name), 2
 _NARROW_MISS_DB = 0.5
 
@@ -58,11 +59,9 @@ def tune(tuning: Tuning, draft: Recipe, plain: Recipe | None = None) -> Trial:
     if SELECTION in draft.steps:
         if baseline:
             tuning.gains[SELECTION] = _gain(baseline[0], trials[0])
-        start = max(
-            trials, key=lambda x: x.merit(tuning.goal, _LEAD_DB * (not _is_gentle(x.recipe.method)))
-        )
+        start = max(trials, key=partial(_promise, tuning.goal))
         trials += [_with_steps(tuning, start)] if start.scores else []
-    best = tuning.better(*trials, *baseline)
+    best = tuning.better(max(trials, key=partial(_promise, tuning.goal)), *baseline)
     gains = {name: tuning.gains.get(name, gain) for name, gain in best.recipe.steps.items()}
     return best._replace(recipe=replace(best.recipe, steps=gains))
 
@@ -124,6 +123,10 @@ def _gain(before: Trial, after: Trial) -> float | None:
         else math.nan
     )
     return round(change, 2) if math.isfinite(change) else None
+
+
+def _promise(goal: Goal, trial: Trial) -> tuple[float, ...]:
+    return trial.merit(goal, 0 if _is_gentle(trial.recipe.method) else _LEAD_DB)
 
 
 def _is_gentle(method: str) -> bool:

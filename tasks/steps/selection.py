@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from calispan.tasks.graph import Graph
-from calispan.tasks.schemes import FLOAT
+from calispan.tasks.schemes.scheme import FLOAT
 from calispan.tasks.steps.protocol import Changes, Evidence
 from calispan.tasks.targets.recipe import SELECTION, Bounds, Decision, Reason, Recipe
 

@@ -42,7 +42,7 @@ class BadSampleError(CalispanError):
     """One sample cannot be read or used, though others may."""
 
     def __str__(self) -> str:
-        return f"{self.args[0]} --skip-bad N lets up to N such samples pass."
+        return in_callers_terms(f"{self.args[0]} --skip-bad N lets up to N such samples pass.")
 
 
 class ResourceError(CalispanError):

@@ -18,7 +18,7 @@ _NAMES = "|".join(f"{_SWITCHES} {_WITH_NUMBERS} {_WITH_TEXT} no-repair".split())
 # A command in backticks, or a quoted word of the user's, stays as it is.
 _FLAG = re.compile(
     rf"`[^`]*`|(?<!\w)'[^' ]*'|(?<![\w/.-])--({_NAMES})(?![\w-]|\.\w)"
-    r"(?: (-?\d[\d,.-]*\d|\d|u?int\d+|float32|stream|reset|json|onnxruntime)\b)?"
+    r"(?: (-?\d[\d,.-]*\d|\d|u?int\d+|float32|stream|reset|json|N|FILE|MODEL|NAME=MIN,MAX)\b)?"
 )
 _caller = SimpleNamespace(uses_flags=False)
 
@@ -34,7 +34,9 @@ def _as_argument(found: re.Match[str]) -> str:
     name = {"set": "corrections", "no-repair": "repair"}.get(flag, flag.replace("-", "_"))
     if flag == "no-repair" or flag in _SWITCHES.split():
         return f"{name}={flag != 'no-repair'}" + (f" {value}" if value else "")
-    if value and flag in _WITH_NUMBERS.split():
+    if value == "NAME=MIN,MAX":
+        return f"{name}={{NAME: (MIN, MAX)}}"
+    if value and (flag in _WITH_NUMBERS.split() or value.isupper()):
         return f"{name}=({value})" if "," in value else f"{name}={value}"
     return f'{name}="{value}"' if value else f"{name}="
 
@@ -57,7 +59,7 @@ def public(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]
             return function(*positional, **keywords)
         except Exception as error:
             if getattr(error, "names_flags", False):
-                error.args = (in_callers_terms(str(error)),)
+                error.args = (in_callers_terms(error.args[0]),)
             raise
 
     return call

@@ -3,13 +3,11 @@
 from dataclasses import replace
 
 from calispan.tasks.models.model import Model
-from calispan.tasks.schemes import INT8, INT16, ONES_UINT8, UINT8, WEIGHTS_7, WEIGHTS_8, Scheme
+from calispan.tasks.schemes import DEFAULT_DTYPE, DTYPES
+from calispan.tasks.schemes.scheme import INT8, INT16, ONES_UINT8, WEIGHTS_7, WEIGHTS_8, Scheme
 from calispan.tasks.support.errors import CalispanError, listing, one_of
 from calispan.tasks.targets.target import Target
 
-DEFAULT_DTYPE = INT8.dtype
-DTYPES = tuple(each.dtype for each in (INT8, INT16, UINT8))
-IO_TYPES = (INT8.dtype, UINT8.dtype, "float32")
 _W8A8, _W8A16 = Scheme(WEIGHTS_8, INT8), Scheme(WEIGHTS_8, INT16)
 # Without VNNI, an x86 kernel adds two products in 16 bits, which 8-bit weights can overflow.
 _W7A8, _W7A16 = Scheme(WEIGHTS_7, INT8), Scheme(WEIGHTS_7, INT16)

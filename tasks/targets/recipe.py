@@ -7,7 +7,7 @@ from enum import Enum
 from functools import cached_property
 from typing import NamedTuple
 
-from calispan.tasks.schemes import ACTIVATIONS, FLOAT, Scheme
+from calispan.tasks.schemes.scheme import ACTIVATIONS, FLOAT, Scheme
 from calispan.tasks.targets.target import Target
 
 Bounds = tuple[float, float]

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from enum import StrEnum
 
 from calispan.tasks.graph import MOVING, Graph, Kind, Operator
-from calispan.tasks.schemes import FLOAT, INT16, Scheme
+from calispan.tasks.schemes.scheme import FLOAT, INT16, Scheme
 
 _LAYERS = (Kind.CONVOLUTION, Kind.PRODUCT, Kind.LOOKUP)
 _CARRYING = MOVING | {

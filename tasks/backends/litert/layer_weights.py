@@ -7,8 +7,8 @@ import numpy as np
 from calispan.tasks.backends.litert.editor import GraphEditor
 from calispan.tasks.backends.litert.flatbuffer import grid_of
 from calispan.tasks.graph import Graph, Kind, Operator
-from calispan.tasks.schemes import INT16, Scheme
 from calispan.tasks.schemes.format import QuantizedWeight, least_scales_for
+from calispan.tasks.schemes.scheme import INT16, Scheme
 
 _MOST_BIAS = 2**30
 

@@ -15,7 +15,7 @@ from calispan.tasks.backends.litert.running_copy import make_plain
 from calispan.tasks.backends.litert.weights import load_tree
 from calispan.tasks.graph.edits import Edits
 from calispan.tasks.models.files import ModelFiles
-from calispan.tasks.schemes import Scheme
+from calispan.tasks.schemes.scheme import Scheme
 
 # These list operators or tensors by position, and so no longer hold once any is added.
 _BY_POSITION = (

@@ -36,8 +36,8 @@ from calispan.tasks.backends.protocol import Outcome
 from calispan.tasks.graph import Graph, Operator
 from calispan.tasks.graph.edits import Edits
 from calispan.tasks.models.files import ModelFiles
-from calispan.tasks.schemes import INT8, INT16, ONES_UINT8
 from calispan.tasks.schemes.format import Grid
+from calispan.tasks.schemes.scheme import INT8, INT16, ONES_UINT8
 from calispan.tasks.targets.recipe import Recipe
 from calispan.tasks.targets.target import Form
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from calispan.tasks.backends.litert.editor import GraphEditor
 from calispan.tasks.backends.litert.flatbuffer import Type, constant_value, operator_name
-from calispan.tasks.schemes import WEIGHTS_8
+from calispan.tasks.schemes.scheme import WEIGHTS_8
 
 _LSTM_WEIGHTS = (*range(1, 12), 16)
 _WEIGHTS = {

@@ -12,8 +12,8 @@ from calispan.tasks.backends.litert.flatbuffer import (
     text,
 )
 from calispan.tasks.graph import Graph
-from calispan.tasks.schemes import INT8, ONES_UINT8
 from calispan.tasks.schemes.format import Grid
+from calispan.tasks.schemes.scheme import INT8, ONES_UINT8
 from calispan.tasks.targets.recipe import Recipe
 
 _FIXED = {

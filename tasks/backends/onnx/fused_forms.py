@@ -8,8 +8,8 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from calispan.tasks.backends.onnx.nodes import Nodes
-from calispan.tasks.schemes import WEIGHTS_8
 from calispan.tasks.schemes.format import Format
+from calispan.tasks.schemes.scheme import WEIGHTS_8
 
 RUNTIME_DOMAIN = "com.microsoft"
 _LSTM_INPUTS = 8

@@ -17,7 +17,7 @@ from calispan.tasks.backends.onnx.external_data import (
 from calispan.tasks.backends.onnx.protos import lay_out, on_opset, parse
 from calispan.tasks.backends.onnx.skeleton import own_extent, skeleton
 from calispan.tasks.models.files import ModelFiles
-from calispan.tasks.schemes import INT16, Scheme
+from calispan.tasks.schemes.scheme import INT16, Scheme
 from calispan.tasks.support.mapped import LARGE_BYTES
 
 # The first operator sets with scales per channel, with float16 scales, and with int16.

@@ -25,8 +25,8 @@ from calispan.tasks.backends.protocol import Outcome
 from calispan.tasks.graph import Graph, Kind, Layer, Operator
 from calispan.tasks.graph.edits import Edits
 from calispan.tasks.models.files import ModelFiles
-from calispan.tasks.schemes import ACTIVATIONS, FLOAT, INT8, INT16, UINT8, Scheme
 from calispan.tasks.schemes.format import Format, Grid, least_scales_for
+from calispan.tasks.schemes.scheme import ACTIVATIONS, FLOAT, INT8, INT16, UINT8, Scheme
 from calispan.tasks.targets.recipe import Recipe
 
 # These only pick or move values, so their results stay on their input's grid.

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 import calispan
-from calispan.tasks.schemes import ACTIVATIONS
+from calispan.tasks.schemes.scheme import ACTIVATIONS
 from tests.helpers import make_runs, refused
 
 F = np.float32

@@ -106,7 +106,7 @@ def test_an_export_never_holds_a_bad_range(name, to, tmp_path):
     model = models.chain(tmp_path / name, ["RELU"])
     with warned("infinity"):
         runs = calispan.record(np.array([[-np.inf, 0, 1, 2]]), model)
-    with refused(r"input_0 \(t0\), which is infinite.*--set"):
+    with refused(r"input_0 \(t0\), which is infinite.*corrections="):
         calispan.export_ranges(calispan.estimate_ranges(runs), "out", model, to=to)
     assert not Path("out").exists()
     calispan.export_ranges(

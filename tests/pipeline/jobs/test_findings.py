@@ -147,7 +147,9 @@ def test_every_problem_ends_in_a_command_that_runs(cnn, cli, fault, suffix):
     for each in found:
         if "<DATA>" in each.command:  # Nor do they say what the data was.
             assert suffix == ".bin" and "angle brackets" in each.explanation
-            each = each._replace(detail=each.detail.replace("<DATA>", str(Path("x.h5").resolve())))
+            each = each._replace(
+                command=each.command.replace("<DATA>", str(Path("x.h5").resolve()))
+            )
         assert run_command(cli, each).exists()
         shutil.rmtree("elsewhere")
 

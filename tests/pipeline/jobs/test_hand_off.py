@@ -52,7 +52,7 @@ def test_float16_weights(bias_too, ready, cli):
 def test_a_float16_bias_points_to_the_prepared_model():
     model = float16_convolution(bias_too=True)
     ranges = calispan.estimate_ranges(calispan.record(random_samples(3, (1, 2, 2, 4)), model))
-    with refused("--float-model"):
+    with refused("float_model=FILE"):
         calispan.export_ranges(ranges, "ranges.json", model, to="ai-edge-quantizer")
 
 

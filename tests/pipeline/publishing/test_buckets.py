@@ -113,15 +113,15 @@ def test_a_killed_cluster_job_resumes_to_a_local_jobs_results(bucket, cnn, calib
     assert len(calispan.read_runs(bucket / "runs.zarr").to_xarray()["min"].values) == len(local)
 
 
-def test_writers_that_append_at_once_lose_no_run(bucket):
+def test_writers_that_append_at_once_lose_no_run(quick_bucket):
     def append(job):
-        outputs = [bucket / name for name in OUTPUTS[:2][:: (-1) ** job]]
+        outputs = [quick_bucket / name for name in OUTPUTS[:2][:: (-1) ** job]]
         calispan.record(np.full((2, 1), float(job)), None, outputs, append=True, workers=1)
 
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(append, range(3)))
     for name in OUTPUTS[:2]:
-        assert sorted(calispan.read_runs(bucket / name).minima[:, 0]) == [0, 0, 1, 1, 2, 2]
+        assert sorted(calispan.read_runs(quick_bucket / name).minima[:, 0]) == [0, 0, 1, 1, 2, 2]
 
 
 def test_errors_name_the_url_and_show_no_secret(bucket):

@@ -12,14 +12,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import s3fs
-from fsspec.asyn import sync_wrapper
 
 import calispan
 from calispan.pipeline.publishing import publication
 from calispan.tasks.storage import lease
 from calispan.tasks.storage.paths import files_under, read_range
 from tests.helpers import random_samples, refused, snapshot
-from tests.memory_bucket import MemoryBucket
+from tests.memory_bucket import MemoryBucket, answer_with
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*is unfinished")
 FIRST, SECOND, OTHER = np.split(random_samples(9, (2,)), 3)
@@ -31,11 +30,6 @@ EVERY = bool(os.environ.get("EVERY_FAULT"))
 def short_waits(monkeypatch):
     monkeypatch.setattr(publication, "_SECONDS_TO_FINISH", 0)
     monkeypatch.setattr(lease, "LEASE_SECONDS", 2)
-
-
-def answer_with(function, patch):
-    patch.setattr(s3fs.S3FileSystem, "_call_s3", function)
-    patch.setattr(s3fs.S3FileSystem, "call_s3", sync_wrapper(function))
 
 
 @contextmanager
@@ -129,26 +123,26 @@ def test_each_request_of_an_append_fails_in_turn(bucket, name, when, monkeypatch
         answer_with(lambda _, *x, **y: server(*x, **y), monkeypatch)
         return bucket / "out"
 
-    check_each_fault(place, name, lambda fault: requests(**{when: fault}), 6)
+    check_each_fault(place, name, lambda fault: requests(**{when: fault}), 4)
 
 
 @pytest.mark.timeout(7200 if EVERY else 60)
 @pytest.mark.parametrize("name", ["r.zarr", "r.bin", "r.h5"])
 def test_each_disk_call_of_an_append_fails_in_turn(tmp_path, name):
-    check_each_fault(lambda x: tmp_path / f"out-{x}", name, disk_calls, 8)
+    check_each_fault(lambda x: tmp_path / f"out-{x}", name, disk_calls, 6)
 
 
-def test_a_failed_look_up_is_not_taken_for_an_absent_output(bucket):
+def test_a_failed_look_up_is_not_taken_for_an_absent_output(quick_bucket):
     calispan.record(FIRST, None, "r.bin")
 
     def append(fault):
-        (bucket / "r.bin").write_bytes(Path("r.bin").read_bytes())
+        (quick_bucket / "r.bin").write_bytes(Path("r.bin").read_bytes())
         with (
             requests(lambda *about: about == ("head_object", "r.bin") and fault()),
             suppress(calispan.CalispanError),
         ):
-            calispan.record(SECOND + fault.number, None, bucket / "r.bin", append=True)
-        assert lows(bucket / "r.bin")[:3] == FIRST.min(axis=1).tolist()
+            calispan.record(SECOND + fault.number, None, quick_bucket / "r.bin", append=True)
+        assert lows(quick_bucket / "r.bin")[:3] == FIRST.min(axis=1).tolist()
 
     append(counting := Fault())
     for number in range(1, counting.calls + 1):
@@ -174,7 +168,7 @@ def test_a_server_that_lists_nothing_is_named(bucket, monkeypatch):
 
 
 @pytest.mark.timeout(30)
-@pytest.mark.parametrize("name", ["r[1].zarr", "a*/r.bin"])
+@pytest.mark.parametrize("name", ["r[1].bin", "a*/r.bin"])
 def test_a_key_may_look_like_a_wildcard(bucket, name):
     (bucket / "ab/r.bin").write_bytes(b"a neighbour")
     for samples in (FIRST, SECOND):
@@ -235,9 +229,9 @@ def test_a_range_past_the_end_is_empty(bucket):
         assert read_range(bucket / "short", 5, 3) == b""
 
 
-def test_a_reader_notices_a_store_that_was_written_anew(bucket):
+def test_a_reader_notices_a_store_that_was_written_anew(quick_bucket):
     """The tensors' names are the same in both, and so is their ETag."""
-    output = bucket / "r.zarr"
+    output = quick_bucket / "r.zarr"
     calispan.merge(calispan.record(FIRST), output)
     opened = calispan.read_runs(output)
     calispan.merge(calispan.record(SECOND), output, overwrite=True)

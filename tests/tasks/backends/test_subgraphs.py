@@ -58,10 +58,12 @@ def test_a_branch_that_no_sample_took_is_named_and_gets_no_ranges(name):
     with warned("no sample entered subgraph 2 .the else branch of op_2"):
         ranges = calispan.estimate_ranges(calispan.record(abs(SAMPLES), model))
     assert np.isfinite(ranges["product"]).all() and np.isnan(ranges["other"]).all()
-    with refused("no sample entered subgraph 2"):
-        to = "onnxruntime" if name.endswith("onnx") else "ai-edge-quantizer"
-        calispan.export_ranges(ranges, "r.json", to=to, model=model)
-    assert not Path("r.json").exists()
+    if name.endswith("onnx"):  # Its quantizer leaves every subgraph in float.
+        calispan.export_ranges(ranges, "r.json", to="onnxruntime", model=model)
+        assert '"other"' not in Path("r.json").read_text()
+    else:
+        with refused("no sample entered subgraph 2"):
+            calispan.export_ranges(ranges, "r.json", to="ai-edge-quantizer", model=model)
 
 
 def test_ranges_are_embedded_in_the_subgraphs():

@@ -54,7 +54,7 @@ def test_resizing():
 
 
 def test_an_ambiguous_layout_must_be_named():
-    with refused("--layout"):
+    with refused("layout="):
         load((1, 3, 4, 3))
     assert load((1, 3, 4, 3), layout="nchw").shape == (1, 1, 3, 4, 3)
 
@@ -71,7 +71,7 @@ def test_the_command_prints_its_preprocessing(cli, cnn, calib):
 def test_a_broken_image_is_named_and_can_be_excluded(cnn):
     Path("photos/0.png").write_bytes(Path("photos/1.png").read_bytes()[:60])
     raw = calispan.Preprocessing(std=1)
-    with refused(r"0\.png\): cannot decode .* --exclude 0"):
+    with refused(r"0\.png\): cannot decode .* exclude=.0"):
         calispan.record(calispan.open_dataset("photos", preprocessing=raw), cnn)
     rest = calispan.open_dataset("photos", exclude=[0], preprocessing=raw)
     assert len(calispan.record(rest, cnn)) == 1

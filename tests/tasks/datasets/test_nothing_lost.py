@@ -36,7 +36,7 @@ def test_a_packed_array_is_whole_or_refused(damage):
 @pytest.mark.parametrize("layout", [{"chunks": (2, 600)}, {"chunks": (1, 600), "shards": (2, 600)}])
 def test_absent_chunks_of_another_writer_are_refused(layout):
     zarr.create_array("x.zarr", data=abs(SAMPLES) * [[0], [0], [1], [1]], **layout)
-    with refused("2 samples were never written, or are lost: 0-1.*--sparse"):
+    with refused("2 samples were never written, or are lost: 0-1.*sparse=True"):
         calispan.record("x.zarr")
     runs = calispan.record(calispan.open_dataset("x.zarr", sparse=True))
     assert runs.maxima[:, 0].tolist() == [0, 0, *abs(SAMPLES[2:]).max(axis=1)]

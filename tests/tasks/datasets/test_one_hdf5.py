@@ -52,7 +52,7 @@ def test_raw_bytes_take_their_meaning_from_the_model(cnn):
     bare = calispan.open_dataset(path)
     assert bare.raw
     assert bare.read(1, raw=True).tobytes() == samples[1].tobytes()
-    with refused("raw bytes.*--model"):
+    with refused("raw bytes.*model="):
         calispan.record(path)
 
 
@@ -103,7 +103,7 @@ def test_a_sample_that_does_not_fit(second, message, tmp_path):
         (["value/0/image"], "no dataset named 0"),
         (["value/0", "name/x"], "nnkit"),
         (["value/run_0/model_0/x"], "recorded runs"),
-        (["data/0/0"], "no group 'value'.*data.*--group"),
+        (["data/0/0"], "no group 'value'.*data.*group="),
     ],
 )
 def test_other_layouts(names, message):

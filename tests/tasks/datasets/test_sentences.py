@@ -65,7 +65,7 @@ def test_a_free_length_is_only_cut(cli):
 def test_mistakes_are_named():
     with refused("takes 3 tokens, not 5"):
         opened(3, max_length=5)
-    with refused("If these are sentences, give --tokenizer"):
+    with refused("If these are sentences, give tokenizer="):
         calispan.open_dataset("s.txt")
     with refused("s.txt: not a tokenizer"):
         calispan.open_dataset("s.txt", tokenizer="s.txt")

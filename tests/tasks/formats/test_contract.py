@@ -29,7 +29,7 @@ def test_append_and_overwrite(name, tmp_path):
     first, second = make_runs([[1, 2]] * 11, [[3, 4]] * 11), make_runs([[5, 6]], [[7, 8]])
     calispan.merge(first, name, append=True)
     before = snapshot(tmp_path)
-    with refused("exists. Use --append"):
+    with refused("exists. Use append=True"):
         calispan.merge(second, name)
     with refused("not of the same model"):
         calispan.merge(make_runs([[1, 2, 3]], [[1, 2, 3]]), name, append=True)

@@ -12,7 +12,7 @@ from calispan.tasks.core.goal import Goal
 from calispan.tasks.core.scores import PartScore, Scores
 from calispan.tasks.graph import Graph, Kind, Operator, Scope
 from calispan.tasks.graph.costs import Costs
-from calispan.tasks.schemes import FLOAT
+from calispan.tasks.schemes.scheme import FLOAT
 from calispan.tasks.search import tuning
 from calispan.tasks.search.acceptance import NoWorkingModelError
 from calispan.tasks.search.evaluator import Trial, score_one

@@ -134,7 +134,7 @@ def test_an_optional_one_covers_all_runs_or_none(optional, calib, cli):
     cli("record", calib, "-o", "without.zarr")
     assert [calispan.inspect(f"{x}.zarr")[optional] for x in ("with", "without")] == [True, False]
     assert "Add -o" in cli("record", calib, flag, "-o", "x.bin", status=2).err
-    with refused(f"Record with {flag}"):
+    with refused(f"Record with {option}=True"):
         calispan.record(calib, None, "with.zarr", append=True)
     with refused(f"Record without {flag}"):
         calispan.record(calib, None, "without.zarr", append=True, **{optional: True})

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from calispan.tasks.core.runs import Runs
-from calispan.tasks.schemes import FLOAT
+from calispan.tasks.schemes.scheme import FLOAT
 from calispan.tasks.statistics import ALWAYS, statistic_named
 from calispan.tasks.steps import STEPS, changes_for
 from calispan.tasks.steps.protocol import Evidence

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from calispan.tasks.schemes import WEIGHTS_7, WEIGHTS_8
+from calispan.tasks.schemes.scheme import WEIGHTS_7, WEIGHTS_8
 from calispan.tasks.steps import gptq
 from calispan.tasks.steps.layer_weights import WeightRules, round_layer
 from calispan.tasks.steps.protocol import Changes

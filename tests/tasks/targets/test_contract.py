@@ -3,7 +3,15 @@
 import numpy as np
 import pytest
 
-from calispan.tasks.schemes import FLOAT, INT8, INT16, ONES_UINT8, UINT8, WEIGHTS_7, WEIGHTS_8
+from calispan.tasks.schemes.scheme import (
+    FLOAT,
+    INT8,
+    INT16,
+    ONES_UINT8,
+    UINT8,
+    WEIGHTS_7,
+    WEIGHTS_8,
+)
 from calispan.tasks.targets import TARGETS
 from calispan.tasks.targets.recipe import Decision
 from tests.deployed import constants

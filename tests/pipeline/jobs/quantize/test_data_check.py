@@ -84,7 +84,7 @@ def test_a_gate_that_measures_nothing_fails():
     shuffled = np.random.default_rng(0).permutation(labels)
     calispan.quantize(samples, model, "q.onnx", method="minmax")
     for measure, reason in (({"labels": shuffled}, "chance"), ({"metric": lambda *_: 0}, "every")):
-        with refused(f"--max-drop measures nothing.*{reason}"):
+        with refused(f"max_drop= measures nothing.*{reason}"):
             calispan.quantize(samples, model, "gated.onnx", max_drop=0.05, **measure)
         found = calispan.compare(samples, model, "q.onnx", max_drop=0.05, **measure)
         assert "measures nothing" in found.shortfalls[0]
@@ -125,7 +125,7 @@ def test_only_advice_that_was_tried_is_given():
     samples, model = random_samples(32, (1, 16)), with_a_faint_signal(".tflite", 1e6)
     with refused("no working model") as error:
         calispan.quantize(samples, model, "q.tflite", integer_only=True, dtype="int16")
-    assert "--keep-int16" not in str(error.value)
+    assert "keep_int16" not in str(error.value)
 
 
 def dimmed(samples, random):

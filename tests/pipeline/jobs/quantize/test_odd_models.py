@@ -40,7 +40,7 @@ def with_memory():
 
 def test_only_the_user_knows_whether_state_is_kept():
     model, samples = with_memory(), random_samples(200, (1, 16))
-    with refused("--state stream .* --state reset"):
+    with refused('state="stream" .* state="reset"'):
         calispan.quantize(samples, model, "q.tflite")
     found = calispan.quantize(samples, model, "q.tflite", state="stream")
     assert list(found.scored_samples) == list(range(200 - len(found.scored_samples), 200))

@@ -179,7 +179,7 @@ def test_the_command_prints_its_table_and_none_of_the_quantizers_chatter(job):
     assert done.stdout.startswith("Against the float model, on 16 held-out samples:")
     assert all(word in done.stdout for word in (*METHODS, "sqnr db", "cosine", "top1"))
     verbs = {line.partition(":")[0] for line in done.stderr.splitlines()}
-    assert verbs == {"Recording", "Quantizing", "Scoring"}
+    assert verbs == {"Recording", "Quantizing", "Rounding"}
 
 
 def test_compare_refuses_a_model_of_another_input_shape(tmp_path):

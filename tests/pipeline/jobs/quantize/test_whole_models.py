@@ -109,7 +109,7 @@ def test_uint8_has_ones_arithmetic():
     assert abs(stored * step - V).max() <= step * 0.501
     wanted = np.rint(V[0] / (step * x.quantization.scale[0]))
     assert tree.buffers[bias.buffer].data.view(np.int32) == pytest.approx(wanted, abs=1)
-    with refused("ONE's own scheme, for .circle"):
+    with refused("is only for .circle"):
         calispan.quantize(SAMPLES, control_flow.branch("m.tflite")[0], "q.tflite", dtype="uint8")
 
 
