@@ -1,8 +1,8 @@
-"""Criteria the data before the model: samples that spoil the others, and too few samples."""
+"""Criteria the data before the model: find the samples that spoil the others."""
 
 import shlex
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,7 +12,7 @@ from calispan.pipeline.quantizing.evaluator import RuntimeEvaluator
 from calispan.pipeline.quantizing.feeds import Feed
 from calispan.tasks.core.goal import Goal
 from calispan.tasks.core.runs import Runs, concatenate, take_rows
-from calispan.tasks.core.scores import POOR_OUTPUT_DB, Scores, pooled
+from calispan.tasks.core.scores import POOR_OUTPUT_DB
 from calispan.tasks.diagnostics.commands import excluding
 from calispan.tasks.diagnostics.sample_names import origin, sample_name
 from calispan.tasks.diagnostics.suspects import Suspects
@@ -20,7 +20,7 @@ from calispan.tasks.search.evaluator import Trial, score_one
 from calispan.tasks.support.errors import CheckFailedError, listing, plural
 from calispan.tasks.targets.recipe import Recipe
 
-_SAMPLES_TO_SCORE, _MOST_FOLDS = 64, 8
+_SAMPLES_TO_SCORE = 64
 _HARM_DB = 6
 """Less than one bit is no real cost."""
 _GROSS_DB, _GROSS_BITS, _GOOD_DB = 18, 3, 20
@@ -86,47 +86,6 @@ class DataCheck:
         recipes = [self.draft(concatenate([runs, *others])) for runs in (own.runs, alone)]
         spoilt, clean = map(_worst_output, evaluator.score(*recipes))
         return evaluator, spoilt, clean
-
-
-def check_enough_samples(
-    evaluator: RuntimeEvaluator, best: Trial, runs: Runs, draft: Drafter
-) -> None:
-    """With none held out, each is scored with the ranges of the others, a few at a time."""
-    found = []
-    for feed in evaluator.feeds:
-        label, samples = feed.dataset.source.label, np.array(feed.dataset.samples)
-        remedy = "Give more samples, or add --no-repair to write the model without that check."
-        if len(samples) < 2:
-            raise CheckFailedError(f"{label}: one sample cannot show that a model works. {remedy}")
-        own = np.array(runs.origins["dataset"]) == label
-        for fold in range(min(_MOST_FOLDS, len(samples))):
-            left_out = samples[fold::_MOST_FOLDS]
-            known = ~own | np.isin(runs.samples, np.setdiff1d(samples, left_out))
-            recipe = _narrowed(best.recipe, draft(take_rows(runs, known)))
-            found.append(
-                score_one(
-                    evaluator.on([feed.only(left_out.tolist())]).without_metric(), recipe
-                ).scores
-            )
-        if all(found) and (problems := _clear_shortfalls(list(filter(None, found)))):
-            raise CheckFailedError(
-                f"{label}: {plural(len(samples), 'distinct sample')} are too few. On samples that "
-                f"took no part in the ranges, {listing(problems, 3)}. {remedy}"
-            )
-
-
-def _clear_shortfalls(folds: Sequence[Scores]) -> list[str]:
-    """So few samples say little about a single channel, so only its ruin counts."""
-    scores, outputs = pooled(folds), Goal(sound=False, min_sqnr=POOR_OUTPUT_DB)
-    return outputs.shortfalls(scores) or list(map(str, scores.ruined))
-
-
-def _narrowed(recipe: Recipe, other: Recipe) -> Recipe:
-    ranges = dict(recipe.ranges)
-    for name in ranges.keys() & other.ranges.keys():
-        low, high = np.clip(other.ranges[name], *ranges[name]).tolist()
-        ranges[name] = low, high
-    return replace(recipe, ranges=ranges)
 
 
 def _worst_output(trial: Trial) -> float:

@@ -17,9 +17,10 @@ from calispan.pipeline.quantizing.calibrating import (
     divide,
     some_to_score,
 )
-from calispan.pipeline.quantizing.data_check import DataCheck, check_enough_samples
+from calispan.pipeline.quantizing.data_check import DataCheck
 from calispan.pipeline.quantizing.evaluator import RuntimeEvaluator
 from calispan.pipeline.quantizing.feeds import Feed, sampled
+from calispan.pipeline.quantizing.few_samples import cross_validated
 from calispan.pipeline.quantizing.given_recipe import followed
 from calispan.pipeline.quantizing.preparing import prepared_model
 from calispan.pipeline.quantizing.request import Request
@@ -191,7 +192,7 @@ def _search(
         best = _tuned_again(tuning, draft, repaired.recipe) if tunes else repaired
     best = confirmed(trying, best.recipe)
     if not split.enough and goal.sound:
-        check_enough_samples(final, best, runs, check.draft)
+        best = cross_validated(final, best, runs, check.draft)
     return tuning, final, best
 
 

@@ -19,17 +19,25 @@ def distinct_samples(dataset: Dataset, enough: int) -> list[int]:
     # A few from all over are nearly always enough.
     for most in (2 * enough, _MOST_READ):
         some = replace(dataset, samples=dataset.samples[:: -(-len(dataset) // most)])
+        blank = 0
         for index, sample in zip(some.samples, some.load(), strict=True):
             large = [tensor for tensor in sample.tensors if tensor.size > 1]
-            if not large or not all(map(_is_blank, large)):
+            if large and all(map(_is_blank, large)):
+                blank += 1
+            else:
                 digests = (hashlib.sha1(x.tobytes(), usedforsecurity=False) for x in sample.tensors)
                 found.setdefault(b"".join(x.digest() for x in digests), index)
             if len(found) == enough:
                 return sorted(found.values())
         if len(some) == len(dataset):
             break
-    if len(found) < min(2, len(dataset)):
+    if len(found) < min(2, len(dataset)) or 2 * blank > len(some):
         problem = "all samples are the same, or blank" if found else "each sample is blank"
+        problem = (
+            f"most samples are blank, and only {len(found)} others differ"
+            if len(found) > 1
+            else problem
+        )
         raise CheckFailedError(
             f"{dataset.source.label}: {problem}, so no range or score from it would hold for "
             "real data. Check how the data was made, or give other data."

@@ -134,9 +134,9 @@ def test_an_optional_one_covers_all_runs_or_none(optional, calib, cli):
     cli("record", calib, "-o", "without.zarr")
     assert [calispan.inspect(f"{x}.zarr")[optional] for x in ("with", "without")] == [True, False]
     assert "Add -o" in cli("record", calib, flag, "-o", "x.bin", status=2).err
-    with refused(f"Record with {option}=True"):
+    with refused(f"Record with {optional}=True"):
         calispan.record(calib, None, "with.zarr", append=True)
-    with refused(f"Record without {flag}"):
+    with refused(f"Record without {optional}=True"):
         calispan.record(calib, None, "without.zarr", append=True, **{optional: True})
     with warned("without.zarr had none"):
         assert optional not in calispan.merge(["with.zarr", "without.zarr"]).statistics

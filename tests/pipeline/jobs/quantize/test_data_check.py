@@ -59,7 +59,10 @@ def test_a_few_huge_samples_do_not_hide_the_ruin_of_the_rest():
 
 
 @pytest.mark.parametrize("suffix", SUFFIXES)
-@pytest.mark.parametrize("samples", [np.zeros((32, 1, 16), "f4"), UNSEEN[[0] * 32]])
+@pytest.mark.parametrize(
+    "samples",
+    [np.zeros((32, 1, 16), "f4"), UNSEEN[[0] * 32], np.pad(UNSEEN[:8], [(0, 99), (0, 0), (0, 0)])],
+)
 def test_data_that_says_nothing_is_refused(suffix, samples):
     with refused("blank"):
         calispan.quantize(samples, classifier(suffix), f"q{suffix}")
@@ -168,3 +171,10 @@ def check_random_case(seed):
         assert output.exists()
     assert not output.exists() or unseen_db(model, output) >= 15
     return output.exists()
+
+
+@pytest.mark.parametrize("seed", [420, 477])
+def test_few_sound_samples_get_wider_ranges(seed):
+    with pytest.warns(calispan.CalispanWarning) as said:
+        assert check_random_case(seed)
+    assert any("times as wide" in str(each.message) for each in said)
