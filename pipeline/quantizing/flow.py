@@ -44,7 +44,7 @@ from calispan.tasks.search.evaluator import Trial, score_one
 from calispan.tasks.search.orders import Orders
 from calispan.tasks.search.repair import Trying, confirmed, unruined
 from calispan.tasks.search.tuning import Tuning, tune
-from calispan.tasks.steps import selection, statistics_for_steps
+from calispan.tasks.steps import STEPS, selection, statistics_for_steps
 from calispan.tasks.steps.protocol import Evidence
 from calispan.tasks.support.errors import (
     CalispanError,
@@ -168,7 +168,7 @@ def _search(
     known = {x: y for x, y in orders.corrections.items() if x in graph.sources or x in graph.makers}
     # Beside a bar of the user's own, the held-out samples choose nothing.
     choosing = steering.on_fewer(final.samples) if goal.asks_more else final
-    tuning = Tuning(choosing, evidence, goal, make_candidates(runs, graph, methods, known))
+    tuning = Tuning(choosing, evidence, goal, make_candidates(runs, graph, methods, known), STEPS)
 
     def plain(runs: Runs) -> Recipe:
         return drafted(

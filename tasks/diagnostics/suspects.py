@@ -12,6 +12,7 @@ from calispan.tasks.graph import Graph
 
 # No dark photograph is this faint. Such a group may be the right one, and all others wrong.
 _FAINT_FACTOR, _FAINT_SHARE = 1 / 64, 0.05
+_LEAST_INPUT_BITS = 0.5
 
 
 class Suspects(NamedTuple):
@@ -38,10 +39,13 @@ def find_suspects(runs: Runs, graph: Graph) -> Suspects:
     groups = (x for x in outliers.groups if x.factor <= _FAINT_FACTOR and len(x.places) >= least)
     # Inside a model, an infinity is often a mask or the logarithm of zero.
     at_inputs = (runs.nonfinite[:, inputs] > 0).any(axis=1)
+    input_bits = float(outliers.gains[inputs].max(initial=0))
+    # What only grows inside the model is the model's own doing, and repair's to deal with.
+    natural = outliers.natural or (inputs.any() and input_bits < _LEAST_INPUT_BITS)
     return Suspects(
         runs,
-        np.sort(np.array([] if outliers.natural else wide, np.int64)),
-        float(outliers.gains[inputs].max(initial=0)),
+        np.sort(np.array([] if natural else wide, np.int64)),
+        input_bits,
         np.sort(runs.samples[[place for group in groups for place in group.places]]),
         runs.samples[at_inputs & (at_inputs.mean() < 0.5)],
     )

@@ -10,7 +10,7 @@ from calispan.tasks.core.ranges import Ranges
 from calispan.tasks.methods import LeastError, MinMax
 from calispan.tasks.search.draft import with_ranges
 from calispan.tasks.search.evaluator import Evaluator, Trial
-from calispan.tasks.steps import STEPS, in_order
+from calispan.tasks.steps import in_order
 from calispan.tasks.steps.protocol import Evidence, Step
 from calispan.tasks.support.errors import log
 from calispan.tasks.targets.recipe import SELECTION, Recipe
@@ -29,7 +29,7 @@ class Tuning:
     evidence: Evidence
     goal: Goal
     candidates: Sequence[Ranges]
-    steps: Sequence[Step] = STEPS
+    steps: Sequence[Step] = ()
     tried: dict[str, Trial] = field(default_factory=dict)
     """Every model, by its label."""
     gains: dict[str, float | None] = field(default_factory=dict)

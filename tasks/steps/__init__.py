@@ -3,11 +3,11 @@
 from collections.abc import Collection
 from dataclasses import replace
 
-from calispan.tasks.steps import bias, clipping, equalise, gptq, hadamard, selection, smoothquant
+from calispan.tasks.steps import bias, equalise, gptq, hadamard, selection, smoothquant
 from calispan.tasks.steps.protocol import Changes, Evidence, Step
 from calispan.tasks.targets.recipe import Recipe
 
-STEPS: tuple[Step, ...] = (selection, bias, smoothquant, hadamard, equalise, clipping, gptq)
+STEPS: tuple[Step, ...] = (selection, bias, smoothquant, hadamard, equalise, gptq)
 
 
 def statistics_for_steps(names: Collection[str] | None = None) -> tuple[str, ...]:

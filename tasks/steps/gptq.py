@@ -56,8 +56,11 @@ def _compensated(
     exact: NDArray[np.float32],
 ) -> NDArray[np.float32]:
     """`exact` is groups by outputs by inputs, in steps."""
-    groups = np.arange(len(order))[:, np.newaxis]
+    groups, (first, last) = np.arange(len(order))[:, np.newaxis], limits
     wanted = np.ascontiguousarray(exact.swapaxes(1, 2)[groups, order])
+    # A weight on the last step could give way in only one direction, so it takes no error over.
+    slack = 0.5 if first + last else 1e-3  # An unsigned grid's ends are rounded themselves.
+    at_end = (wanted < first + slack) | (wanted > last - slack)
     errors = np.zeros_like(wanted)
     for start in range(0, wanted.shape[1], _COLUMNS_AT_ONCE):
         batch = slice(start, start + _COLUMNS_AT_ONCE)
@@ -66,7 +69,8 @@ def _compensated(
             target = (
                 targets[:, i - start] + (feedback[:, i : i + 1, start:i] @ errors[:, start:i])[:, 0]
             )
-            errors[:, i] = wanted[:, i] - np.rint(target).clip(*limits)
+            np.copyto(target, wanted[:, i], where=at_end[:, i])
+            errors[:, i] = wanted[:, i] - np.minimum(np.maximum(np.rint(target), first), last)
     rounded = np.empty_like(wanted)
     rounded[groups, order] = np.rint(wanted - errors)
     return rounded.swapaxes(1, 2)

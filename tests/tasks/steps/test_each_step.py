@@ -6,13 +6,16 @@ import numpy as np
 import pytest
 from ai_edge_litert import schema_py_generated as schema
 
+import calispan
 from calispan.tasks.schemes.scheme import FLOAT
+from calispan.tasks.steps import STEPS
 from calispan.tasks.targets.recipe import Decision
 from tests.deployed import infer, sqnr
 from tests.helpers import random_samples
 from tests.model_builder import ModelBuilder
 from tests.networks import ConvNet, Net, with_outliers
 from tests.stepping import Steps
+from tests.tasks.steps import clipping
 
 UNEVEN = [1, 0.3, 0.03, 0.01]
 
@@ -178,11 +181,21 @@ def test_a_layer_that_is_kept_in_float_keeps_its_weights(net, samples):
     assert list(steps.builder.edits(kept).layers) == ["y"]
 
 
-def test_clipping_gives_up_a_large_weight_on_a_quiet_input(net, samples):
+def test_a_new_step_is_one_module_and_one_line(net, samples, monkeypatch):
     samples[..., 0] *= 1e-3
     weights = net.random.normal(size=(8, 16)) + np.eye(16)[0] * 60
-    steps = Steps(net.save(net.dense("x", "y", 8, weights=weights)), samples)
-    assert steps.sqnr("weight clipping") > steps.sqnr("bias correction") + 4
+    model = net.save(net.dense("x", "y", 8, weights=weights))
+    calispan.quantize(samples, model, before := f"before{net.suffix}")
+
+    for module in ("tasks.steps", "pipeline.quantizing.given_recipe", "pipeline.quantizing.flow"):
+        monkeypatch.setattr(f"calispan.{module}.STEPS", (*STEPS[:-1], clipping, STEPS[-1]))
+    found = calispan.quantize(samples, model, after := f"after{net.suffix}", save_recipe="r.json")
+    calispan.quantize(samples, model, again := f"again{net.suffix}", recipe="r.json")
+    wanted = infer(model, samples)
+    assert (
+        "weight clipping" in found.method and Path(again).read_bytes() == Path(after).read_bytes()
+    )
+    assert sqnr(wanted, infer(after, samples)) > sqnr(wanted, infer(before, samples)) + 3
 
 
 def test_smoothing_for_int16_spends_its_gain_on_the_weights(samples):

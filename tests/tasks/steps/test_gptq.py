@@ -19,12 +19,13 @@ class Moments:
 
 
 def as_in_the_paper(weights, covariances, limit):
-    """With an inverse for each column, and the 5% of damping that docs/tuning.md states."""
+    """With an inverse for each column, and the two details that docs/tuning.md states."""
     hessian = covariances + 0.05 * np.diag(covariances).mean() * np.eye(len(covariances))
     left, now = list(np.argsort(-np.diag(covariances))), weights.copy()
     while left:
         inverse, column = np.linalg.inv(hessian[np.ix_(left, left)]), left[0]
-        step = np.rint(now[:, column]).clip(-limit, limit)
+        at_end = abs(weights[:, column]) > limit - 1e-3
+        step = np.rint(np.where(at_end, weights[:, column], now[:, column])).clip(-limit, limit)
         now[:, left] -= np.outer((now[:, column] - step) / inverse[0, 0], inverse[0])
         left.pop(0)
     return np.rint(now)

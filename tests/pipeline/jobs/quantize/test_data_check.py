@@ -178,3 +178,14 @@ def test_few_sound_samples_get_wider_ranges(seed):
     with pytest.warns(calispan.CalispanWarning) as said:
         assert check_random_case(seed)
     assert any("times as wide" in str(each.message) for each in said)
+
+
+def test_an_ordinary_sample_that_grows_inside_the_model_is_no_bad_data():
+    samples, net = np.tanh(random_samples(100, (1, 16))), Net(".onnx")
+    samples[7] = 0.99
+    net.op(
+        "Relu", [net.dense("x", "rare", 16, weights=np.full((16, 16), 200), bias=-2600)], "burst"
+    )
+    model = net.save(net.dense(net.op("Add", [net.dense("x", "h"), "burst"], "sum"), "y"))
+    calispan.quantize(samples, model, "q.onnx", method="minmax", keep_float="rare")
+    assert unseen_db(model, "q.onnx", np.tanh(UNSEEN)) > 15

@@ -1,6 +1,7 @@
 """Weight clipping: give each channel the scale with the least error, even if that cuts a few off.
 
 A weight's error counts as much as its input varies, so a large weight on a quiet input gives way.
+With 7 or 8 bits, that gains real models nothing. It is here to show that a step is one module.
 """
 
 import numpy as np
