@@ -10,6 +10,7 @@ from calispan.pipeline.quantizing.evaluator import RuntimeEvaluator
 from calispan.tasks.core.goal import Goal
 from calispan.tasks.core.runs import Runs, take_rows
 from calispan.tasks.core.scores import POOR_OUTPUT_DB, pooled
+from calispan.tasks.search.draft import widened
 from calispan.tasks.search.evaluator import Trial, score_one
 from calispan.tasks.support.errors import CheckFailedError, listing, plural, warn
 from calispan.tasks.targets.recipe import Recipe
@@ -71,11 +72,4 @@ def _shortfalls(folds: list[tuple[RuntimeEvaluator, Recipe]], least_db: float) -
 
 
 def _widened(recipe: Recipe, factor: float, pinned: Collection[str]) -> Recipe:
-    """A range from 0 to 1 is that of probabilities."""
-    ranges = {
-        name: (low, high)
-        if name in pinned or (low, high) == (0, 1)
-        else (low * factor, high * factor)
-        for name, (low, high) in recipe.ranges.items()
-    }
-    return replace(recipe, ranges=ranges)
+    return replace(recipe, ranges=widened(recipe.ranges, factor, pinned))

@@ -53,6 +53,11 @@ class Format:
             return -largest, largest
         return (-half, half - 1) if self.signed else (0, 2 * half - 1)
 
+    @property
+    def headroom(self) -> int:
+        """How many times too wide a range should be. Beyond 8 bits, clipping costs far more."""
+        return 1 << max(0, (self.bits - 8) // 4)
+
     def step(self, low: float, high: float) -> float:
         """The scale for a range, which is widened to hold zero."""
         low, high, (first, last) = min(0.0, low), max(0.0, high), self.limits

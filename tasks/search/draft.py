@@ -1,6 +1,6 @@
 """The recipe that a search starts from: all that follows from the graph and the recording."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -56,9 +56,22 @@ def drafted(
 def with_ranges(recipe: Recipe, ranges: Ranges, graph: Graph, pinned: Collection[str]) -> Recipe:
     """Where a method gives no usable range, as when percentiles cross, the full one stays."""
     table = {**recipe.ranges, **_range_table(ranges, graph)}
-    if SELECTION in recipe.steps:
+    if SELECTION in recipe.steps and (activations := recipe.target.scheme.activations):
+        table |= widened(_range_table(ranges, graph), activations.headroom, pinned)
         table = rectified(table, graph) | {name: table[name] for name in pinned if name in table}
     return replace(recipe, method=ranges.method, ranges=table)
+
+
+def widened(
+    ranges: Mapping[str, Bounds], factor: float, pinned: Collection[str]
+) -> dict[str, Bounds]:
+    """A range from 0 to 1 is that of probabilities, and stays."""
+    return {
+        name: (low, high)
+        if name in pinned or (low, high) == (0, 1)
+        else (low * factor, high * factor)
+        for name, (low, high) in ranges.items()
+    }
 
 
 @dataclass(frozen=True)

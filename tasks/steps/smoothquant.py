@@ -118,9 +118,7 @@ def best_smoothing(
     plain = np.ones_like(low), np.zeros_like(low)
     factors, shift = min(_choices(low, high, weights, shifts), key=noise)
     least = noise((factors, shift))
-    # Evened out, any channel can pass the range. Beyond 8 bits, room for that costs nothing.
-    room = 2 ** max(0, (activations.bits - 8) // 4)
-    bottom, top = (room * np.array(bounds(factors, shift), np.float32)).tolist()
+    bottom, top = (activations.headroom * np.array(bounds(factors, shift), np.float32)).tolist()
     if shift.any() and top > bottom:
         shift = _with_means_on_grid(shift, figures.means, factors * activations.step(bottom, top))
     axis, rank = layers[0].patches.axis, len(layers[0].patches.kernel) + 2

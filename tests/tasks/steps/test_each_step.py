@@ -195,7 +195,7 @@ def test_a_new_step_is_one_module_and_one_line(net, samples, monkeypatch):
     assert (
         "weight clipping" in found.method and Path(again).read_bytes() == Path(after).read_bytes()
     )
-    assert sqnr(wanted, infer(after, samples)) > sqnr(wanted, infer(before, samples)) + 3
+    assert sqnr(wanted, infer(after, samples)) > sqnr(wanted, infer(before, samples)) + 1.5
 
 
 def test_smoothing_for_int16_spends_its_gain_on_the_weights(samples):

@@ -193,3 +193,9 @@ def test_weights_that_two_layers_share_are_tuned_for_each():
     )
     assert "smoothing" in kept(calispan.quantize(samples, model, "q.onnx", tuned_float="t.onnx"))
     assert sqnr(infer(model, samples), infer("t.onnx", samples)) > 90
+
+
+def test_int16_leaves_room_for_what_calibration_did_not_see(net):
+    model, unseen = net.save(net.dense("x", "y")), random_samples(200, (1, 16), seed=1) * 1.5
+    calispan.quantize(random_samples(40, (1, 16)), model, f"q{net.suffix}", dtype="int16")
+    assert sqnr(infer(model, unseen), infer(f"q{net.suffix}", unseen)) > 40
