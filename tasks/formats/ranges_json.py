@@ -80,7 +80,7 @@ def read_ranges(path: str | PathLike[str]) -> Ranges:
     content = read_small(as_path(path), "a ranges file")
     try:
         return _decode(msgspec.convert(json.loads(content), _Document))
-    except (ValueError, RecursionError) as error:
+    except (ValueError, msgspec.ValidationError, RecursionError) as error:
         reason = "it is nested too deeply" if isinstance(error, RecursionError) else str(error)
         raise CalispanError(
             f"{path}: not a {FORMAT} file of version {VERSION}: {reason}. Correct it, write it "

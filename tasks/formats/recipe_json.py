@@ -114,7 +114,7 @@ def read_for(path: Path, model: Model) -> Recipe:
         problem = f"line {error.lineno}, column {error.colno} is not JSON: {error.msg}"
     except (UnicodeError, RecursionError):
         problem = "it is not JSON"
-    except (ValueError, CalispanError) as error:
+    except (ValueError, msgspec.ValidationError, CalispanError) as error:
         problem = _with_name(str(error).rstrip("."), given)
     else:
         problem = f"it was made for another model than {model.label}"

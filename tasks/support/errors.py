@@ -28,10 +28,17 @@ class CalispanError(Exception):
     row = 0
     """If a job's chunk raised it, that chunk's first row."""
 
-    names_flags = True
+    advice = ""
+    """What follows the message. Lists of skipped samples leave it out."""
 
     def __init__(self, message: str) -> None:
         super().__init__(without_secrets(message))
+
+    def __str__(self) -> str:
+        return f"{self.args[0]}{self.advice}"
+
+    def reword(self) -> None:
+        self.args, self.advice = (in_callers_terms(self.args[0]),), in_callers_terms(self.advice)
 
 
 class CheckFailedError(CalispanError):
@@ -41,8 +48,7 @@ class CheckFailedError(CalispanError):
 class BadSampleError(CalispanError):
     """One sample cannot be read or used, though others may."""
 
-    def __str__(self) -> str:
-        return in_callers_terms(f"{self.args[0]} --skip-bad N lets up to N such samples pass.")
+    advice = " --skip-bad N lets up to N such samples pass."
 
 
 class ResourceError(CalispanError):

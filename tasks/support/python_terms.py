@@ -58,8 +58,8 @@ def public(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]
         try:
             return function(*positional, **keywords)
         except Exception as error:
-            if getattr(error, "names_flags", False):
-                error.args = (in_callers_terms(error.args[0]),)
+            if reword := getattr(error, "reword", None):
+                reword()
             raise
 
     return call

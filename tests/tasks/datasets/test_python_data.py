@@ -103,7 +103,7 @@ def test_it_resumes_only_with_a_fingerprint(fingerprint, recorded_again, monkeyp
 
 def test_an_item_that_raises_is_named_or_skipped():
     data = Indexed(lambda i: X[i] * (1 / (i % 4)))
-    with refused("reading sample 0 raised ZeroDivisionError.*--skip-bad"):
+    with refused("reading sample 0 raised ZeroDivisionError.*skip_bad=N"):
         calispan.record(data)
     with refused("Samples 0, 4 cannot be read, more than the 1"):
         calispan.record(calispan.open_dataset(data, skip_bad=1))
