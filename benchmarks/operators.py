@@ -117,8 +117,13 @@ def outcome(job, path, samples, wanted):
     except calispan.CalispanError as error:
         if any(words in str(error) for words in _NOTHING):
             return "nothing to quantize", ""
-        true = not runnable or (
-            "already quantized" in str(error) and b"Quantize" in path.read_bytes()
+        says_nothing = "blank" in str(error) and (samples == samples[0]).all()
+        is_random = "every operator in float32" in str(error) and b"Dropout" in path.read_bytes()
+        true = (
+            not runnable
+            or says_nothing
+            or is_random
+            or ("already quantized" in str(error) and b"Quantize" in path.read_bytes())
         )
         return ("refused with a true reason", "") if true else ("refused wrongly", str(error))
     except Exception as error:
