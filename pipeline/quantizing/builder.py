@@ -99,8 +99,12 @@ class Builder:
 
     def tidy(self) -> None:
         """Only a model whose weights are in memory leaves much behind."""
-        if len(self.prepared.content) > SMALL_MODEL_BYTES:
+        if self._weights_fill_memory:
             release_memory()
+
+    @property
+    def _weights_fill_memory(self) -> bool:
+        return len(self.prepared.content) > SMALL_MODEL_BYTES
 
     @cached_property
     def _twins(self) -> dict[str, str]:
@@ -115,7 +119,7 @@ class Builder:
                 if key not in self._rounded:
                     rows[key] = ToRound(layer.weights_name, moments, rescaling)
         if rows:
-            if len(self.prepared.content) > SMALL_MODEL_BYTES:  # They are in memory too.
+            if self._weights_fill_memory:  # They are in memory too.
                 self._rounded = {x: self._rounded[x] for x in keys.values() if x not in rows}
             job = Job(
                 name="round",

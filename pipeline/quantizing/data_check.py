@@ -1,4 +1,4 @@
-"""Criteria the data before the model: find the samples that spoil the others."""
+"""Check the data before the model: find the samples that spoil the others."""
 
 import shlex
 from collections.abc import Callable, Sequence
@@ -56,7 +56,8 @@ class DataCheck:
                     clean - spoilt >= _GROSS_DB or own.input_bits >= _GROSS_BITS
                 ):
                     raise refusal
-                self._doubts += [(evaluator, refusal)] * (clean - spoilt >= _HARM_DB)
+                if clean - spoilt >= _HARM_DB:
+                    self._doubts.append((evaluator, refusal))
             if len(own.faint):
                 _, spoilt, clean = self._measured(place, own, own.faint, others)
                 if spoilt < POOR_OUTPUT_DB and clean - spoilt >= _HARM_DB:

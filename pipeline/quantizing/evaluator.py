@@ -17,7 +17,7 @@ from calispan.tasks.core.scores import Scores, joined
 from calispan.tasks.graph import Graph
 from calispan.tasks.graph.costs import Costs
 from calispan.tasks.graph.parts import Parts, output_parts
-from calispan.tasks.inference.rewrites import agree
+from calispan.tasks.inference.rewrites import SAMPLES_TO_CHECK, agree
 from calispan.tasks.inference.sampling import sample_outputs
 from calispan.tasks.models.files import ModelFiles
 from calispan.tasks.search.evaluator import Trial
@@ -25,8 +25,6 @@ from calispan.tasks.support.errors import CalispanError, ResourceError
 from calispan.tasks.targets.recipe import Recipe
 from calispan.tasks.work.build import Built
 from calispan.tasks.work.score import Criteria
-
-SAMPLES_TO_CHECK = 4
 
 
 @dataclass(frozen=True, eq=False)

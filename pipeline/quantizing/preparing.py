@@ -16,14 +16,12 @@ from calispan.tasks.backends import (
 )
 from calispan.tasks.graph import Graph
 from calispan.tasks.graph.edits import Edits
-from calispan.tasks.inference.rewrites import check_same
+from calispan.tasks.inference.rewrites import SAMPLES_TO_CHECK, check_same
 from calispan.tasks.inference.sampling import sample_outputs
 from calispan.tasks.models.files import ModelFiles
 from calispan.tasks.models.model import Model
 from calispan.tasks.schemes.scheme import Scheme
 from calispan.tasks.support.memory import release_memory
-
-_SAMPLES_TO_CHECK = 4
 
 
 class Prepared(NamedTuple):
@@ -42,7 +40,7 @@ def prepared_model(
         original = working_copy(original, scratch)
         release_memory()
     files, graph = _with_plain_weights(prepare(original, scheme), feeds)
-    for feed in (x.some(_SAMPLES_TO_CHECK) for x in feeds if files is not original):
+    for feed in (x.some(SAMPLES_TO_CHECK) for x in feeds if files is not original):
         check_same(
             original, *(sample_outputs(feed.into(x), feed.dataset) for x in (original, files))
         )

@@ -14,6 +14,7 @@ from calispan.tasks.support.errors import CalispanError
 
 # Float arithmetic in another order differs by far less than these, and int8 by more.
 SAME_FUNCTION_NOISE, _SAME_IN_FLOAT16 = 1e-6, 1e-4
+SAMPLES_TO_CHECK = 4
 _RANDOM = ("random", "bernoulli", "multinomial")
 _FREE_LENGTH = 32
 

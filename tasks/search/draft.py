@@ -55,9 +55,10 @@ def drafted(
 
 def with_ranges(recipe: Recipe, ranges: Ranges, graph: Graph, pinned: Collection[str]) -> Recipe:
     """Where a method gives no usable range, as when percentiles cross, the full one stays."""
-    table = {**recipe.ranges, **_range_table(ranges, graph)}
+    usable = _range_table(ranges, graph)
+    table = {**recipe.ranges, **usable}
     if SELECTION in recipe.steps and (activations := recipe.target.scheme.activations):
-        table |= widened(_range_table(ranges, graph), activations.headroom, pinned)
+        table |= widened(usable, activations.headroom, pinned)
         table = rectified(table, graph) | {name: table[name] for name in pinned if name in table}
     return replace(recipe, method=ranges.method, ranges=table)
 

@@ -44,7 +44,7 @@ class Tuning:
 
     def better(self, first: Trial, *others: Trial) -> Trial:
         """The first, unless another does better."""
-        return max(first, *others, key=lambda trial: trial.merit(self.goal)) if others else first
+        return max((first, *others), key=lambda trial: trial.merit(self.goal))
 
 
 def tune(tuning: Tuning, draft: Recipe, plain: Recipe | None = None) -> Trial:
