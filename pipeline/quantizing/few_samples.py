@@ -65,8 +65,8 @@ def _folds(
 def _shortfalls(folds: list[tuple[RuntimeEvaluator, Recipe]], least_db: float) -> list[str]:
     """So few samples say little about a single channel, so only its ruin counts."""
     found = [scores for fold in folds if (scores := score_one(*fold).scores)]
-    if len(found) < len(folds):  # Some ranges were too narrow even to build with.
-        return []
+    if len(found) <= len(folds) / 2:
+        return ["the ranges are mostly too narrow even to build a model with"]
     scores, outputs = pooled(found), Goal(sound=False, min_sqnr=least_db)
     return outputs.shortfalls(scores) or list(map(str, scores.ruined))
 

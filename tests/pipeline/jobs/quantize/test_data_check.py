@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 
 import calispan
+from calispan.pipeline.quantizing import few_samples
+from calispan.tasks.search.evaluator import Trial
 from tests.deployed import infer, sqnr
 from tests.helpers import random_samples, refused
 from tests.networks import Net
@@ -189,3 +191,20 @@ def test_an_ordinary_sample_that_grows_inside_the_model_is_no_bad_data():
     model = net.save(net.dense(net.op("Add", [net.dense("x", "h"), "burst"], "sum"), "y"))
     calispan.quantize(samples, model, "q.onnx", method="minmax", keep_float="rare")
     assert unseen_db(model, "q.onnx", np.tanh(UNSEEN)) > 15
+
+
+@pytest.mark.filterwarnings("ignore:With 3 distinct samples")
+@pytest.mark.parametrize("failing", [{0}, {0, 1, 2}])
+def test_a_fold_that_cannot_be_built_does_not_excuse_the_others(failing, monkeypatch):
+    score_one, calls = few_samples.score_one, iter(range(99))
+    monkeypatch.setattr(
+        few_samples,
+        "score_one",
+        lambda own, recipe: Trial(recipe) if next(calls) in failing else score_one(own, recipe),
+    )
+    net, samples = (
+        Net(".onnx"),
+        np.eye(16, dtype="f4")[:3, None] * np.float32([[[1]], [[1]], [[-3]]]),
+    )
+    with refused("3 distinct samples are too few"):
+        calispan.quantize(samples, net.save(net.dense("x", "y")), "q.onnx")
