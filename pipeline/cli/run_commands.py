@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from typing import Any
 
 import click
@@ -34,27 +33,18 @@ def record(
 
     Without --model, the dataset's own tensors are recorded.
     """
-    from calispan.pipeline.jobs.record import record_to
-    from calispan.pipeline.publishing.results import result_outputs
-
     for name in OPTIONAL:
         if others[name] and not any(map(is_store_name, outputs)):
             raise click.UsageError(f"Only a run store keeps {flag_for(name)}. Add -o runs.zarr.")
-    start = time.perf_counter()
-    targets = result_outputs(outputs, *map(others.pop, ("append", "overwrite", "force")))
-    where = others.pop("scheduler"), others.pop("workers")
-    head = record_to(targets, dataset, model, others, *where, progress=True, keep=False)
-    (made,), seconds = head.recordings, time.perf_counter() - start
+    made = calispan.record_to(outputs, dataset, model, progress=True, **others)
     if as_json:
-        print_json(
-            {**_summary(head, made["samples"], outputs), **made, "seconds": round(seconds, 3)}
-        )
+        print_json(made)
         return
     for each in made["skipped"]:
         print_line(f"Skipped: {each['reason']}")
     print_line(
-        f"Recorded {plural(made['samples'], 'sample')} of {plural(len(head.tensors), 'tensor')} "
-        f"in {seconds:.1f} s to {', '.join(outputs)}."
+        f"Recorded {plural(made['samples'], 'sample')} of {plural(made['tensors'], 'tensor')} "
+        f"in {made['seconds']:.1f} s to {', '.join(outputs)}."
     )
 
 
@@ -63,27 +53,14 @@ def record(
 @options.result_options
 @click.option("--recover", is_flag=True, help="Keep the whole runs of a cut-off OMMD file.")
 @options.json_option
-def merge(
-    runs: list[str], outputs: list[str], recover: bool, as_json: bool, **writing: bool
-) -> None:
+def merge(runs: list[str], outputs: list[str], as_json: bool, **others: bool) -> None:
     """Join result files in order, or convert one."""
-    from calispan.pipeline.jobs.merge import merge_to
-    from calispan.pipeline.publishing.results import result_outputs
-
-    merged = merge_to(result_outputs(outputs, **writing), runs, recover, keep=False)
-    head = merged.head
+    made = calispan.merge_to(outputs, runs, **others)
     if as_json:
-        print_json({**_summary(head, merged.count, outputs), "recordings": head.recordings})
-        return
-    print_line(
-        f"Wrote {plural(merged.count, 'run')} of {plural(len(head.tensors), 'tensor')} "
-        f"to {', '.join(outputs)}."
-    )
-
-
-def _summary(head: calispan.Runs, count: int, outputs: list[str]) -> dict[str, Any]:
-    digest = head.model_digest or None
-    return {"outputs": outputs, "runs": count, "tensors": len(head.tensors), "model_digest": digest}
+        print_json(made)
+    else:
+        counts = f"{plural(made['runs'], 'run')} of {plural(made['tensors'], 'tensor')}"
+        print_line(f"Wrote {counts} to {', '.join(outputs)}.")
 
 
 @click.command()

@@ -9,7 +9,6 @@ from typing import Any, Generic, TypeVar
 
 from calispan.tasks.core.statistic import Arrays
 from calispan.tasks.datasets.dataset import Dataset
-from calispan.tasks.datasets.source import BY_CONTENT, UNKNOWN_DATA, WEAK_DATA
 from calispan.tasks.inference.workbench import Workbench
 from calispan.tasks.models.files import ModelFiles
 from calispan.tasks.models.model import Model
@@ -70,17 +69,6 @@ def job_token(fingerprint: Fingerprint) -> str:
     return token_of(*sorted(fingerprint.items()))
 
 
-def differences(first: Fingerprint, second: Fingerprint) -> str:
-    return " and ".join(key for key in {**first, **second} if second.get(key) != first.get(key))
-
-
-def too_weak(ours: Fingerprint, stored: Fingerprint) -> str:
-    """Why the work of an earlier release cannot be taken for this job's, if that is so."""
-    if ours["data"].startswith(BY_CONTENT) and WEAK_DATA.fullmatch(stored.get("data", "")):
-        return "may be from an earlier calispan, which could not tell for sure what data it had"
-    return ""
-
-
 def entry_fingerprint(model: Model | None) -> Fingerprint:
     """How the data enters the model, as far as that is not the usual way."""
     if not model:
@@ -93,14 +81,6 @@ def entry_fingerprint(model: Model | None) -> Fingerprint:
     return {key: value for key, value in found.items() if value}
 
 
-def can_resume(fingerprint: Fingerprint) -> bool:
-    return not fingerprint.get("data", "").startswith(UNKNOWN_DATA)
-
-
 def is_bad_input(error: BaseException) -> bool:
     """Bad input fails every try, and mending it makes another job, so its work is of no use."""
     return isinstance(error, CalispanError) and not isinstance(error, ResourceError)
-
-
-def note_resumable(error: BaseException, place: str) -> None:
-    error.add_note(f"Finished chunks are saved {place}. Run the same command again to resume.")

@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 
 from calispan.pipeline.execution.executor import execute
 from calispan.pipeline.execution.job import entry_fingerprint, token_of
-from calispan.pipeline.execution.kept import Kept, open_kept
+from calispan.pipeline.execution.kept import finish_kept, open_kept
 from calispan.pipeline.execution.schedulers import Scheduler, open_scheduler
+from calispan.pipeline.execution.work_store import WorkStore
 from calispan.pipeline.measuring.inputs import open_inputs
 from calispan.pipeline.measuring.raised_layers import exception_rows, float_layer_rows
 from calispan.pipeline.measuring.scoring import criteria_for, ranking_job, scoring_job
@@ -178,7 +179,7 @@ def _measured(
     quantized: Model,
     criteria: Criteria,
     where: Scheduler,
-    kept: Kept | None,
+    kept: WorkStore | None,
     progress: bool,
 ) -> tuple[Scores, NDArray[np.float64]]:
     """The outputs' scores, and the errors of the tensors."""
@@ -197,7 +198,7 @@ def _measured(
     ranking = ranking_job(dataset, model, quantized, where)
     errors = execute(ranking, where, progress, kept.parts("tensors") if kept else None)
     if kept:
-        kept.finish()
+        finish_kept(kept)
     return scores, errors["errors"]
 
 

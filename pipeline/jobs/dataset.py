@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from calispan.pipeline.execution.chunks import default_chunk_size
-from calispan.pipeline.execution.drafts import open_draft
+from calispan.pipeline.execution.drafts import open_draft, publish_draft
 from calispan.pipeline.execution.executor import execute
 from calispan.pipeline.execution.job import Job
 from calispan.pipeline.execution.schedulers import open_scheduler
@@ -66,25 +66,21 @@ def write_dataset(
         where = stack.enter_context(open_scheduler(scheduler, workers))
         dataset = without_bad_samples(dataset, where, progress)
         fingerprint = {**dataset.fingerprint(lasting=True), "inputs": repr(dataset.inputs)}
-        draft = stack.enter_context(open_draft(target, fingerprint))
-        path = (
-            stack.enter_context(Scratch()).folder / "output"
-            if is_remote(target.path)
-            else draft.path
-        )
+        if draft := stack.enter_context(open_draft(target, fingerprint)):
+            path = draft.place("output")
+            if is_remote(path):  # HDF5 must seek as it writes.
+                path = stack.enter_context(Scratch()).folder / "output"
 
-        def write(parts: Iterable[Arrays]) -> None:
-            # Workers decode and save the samples, since an HDF5 file can have only one writer.
-            samples, home = unpack_samples(dataset.num_inputs, parts), target.target.parent
-            with file_errors(output, "write"):
-                named = (x._replace(file=relative_names(x.file, home)) for x in samples)
-                one_hdf5.write(named, path, raw)
+            def write(parts: Iterable[Arrays]) -> None:
+                # Workers decode and save the samples, since an HDF5 file can have only one writer.
+                samples, home = unpack_samples(dataset.num_inputs, parts), target.target.parent
+                with file_errors(output, "write"):
+                    named = (x._replace(file=relative_names(x.file, home)) for x in samples)
+                    one_hdf5.write(named, path, raw)
 
-        if not draft.published:
             size = default_chunk_size(dataset, where.workers, runs_model=False)
-            work = partial(pack_samples, raw)
-            job = Job("dataset", "Writing", dataset, size, work, merge=None, finish=write)
+            job = Job("dataset", "Writing", dataset, size, partial(pack_samples, raw), None, write)
             with unchanged(dataset):
-                execute(job, where, progress, draft.parts)
-            draft.publish(path)
+                execute(job, where, progress, draft.parts())
+            publish_draft(draft, path)
     return open_dataset(output, model)

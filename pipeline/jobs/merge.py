@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Iterable, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from calispan.pipeline.publishing.results import (
     check_room,
     listed,
     result_outputs,
+    summary,
     write_result,
 )
 from calispan.tasks.core.recordings import Recording, other_preparation
@@ -52,10 +54,26 @@ def merge(
         recover: Take the whole runs of a cut-off OMMD file, instead of refusing it.
     """
     targets = result_outputs(outputs, append, overwrite, force)
-    return merge_to(targets, listed(runs), recover, keep=True).head
+    return _merge(targets, listed(runs), recover, keep=True).head
 
 
+@public
 def merge_to(
+    outputs: Paths, runs: RunsLike | Iterable[RunsLike], **options: bool
+) -> dict[str, Any]:
+    """`merge`, in memory that does not grow with the runs. Gives what `merge --json` prints.
+
+    Args:
+        outputs: Files to write the result to.
+        runs: One or more recordings, or their files in any format.
+        options: Those of `merge`.
+    """
+    recover, targets = options.pop("recover", False), result_outputs(outputs, **options)
+    merged = _merge(targets, listed(runs), recover, keep=False)
+    return {**summary(targets, merged.head, merged.count), "recordings": merged.head.recordings}
+
+
+def _merge(
     outputs: Sequence[Output], sources: Sequence[RunsLike], recover: bool, keep: bool
 ) -> Stream:
     """With `keep`, the result's head has all of its runs, in memory."""

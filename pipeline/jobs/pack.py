@@ -10,7 +10,7 @@ from dask.tokenize import tokenize
 from dask.typing import Key
 
 from calispan.pipeline.execution.chunks import chunk_arguments, default_chunk_size, split
-from calispan.pipeline.execution.drafts import open_draft
+from calispan.pipeline.execution.drafts import open_draft, publish_draft
 from calispan.pipeline.execution.executor import execute
 from calispan.pipeline.execution.job import Job
 from calispan.pipeline.execution.local import Local, count_workers
@@ -111,21 +111,18 @@ def write_array(
     array = lazy_array(dataset, input=input, axis=axis, chunk_size=size)
     axis %= array.ndim
     shape = array.shape[:axis] + array.shape[axis + 1 :]
-    with (
-        open_scheduler(scheduler, workers) as where,
-        open_draft(
-            target, {"array": array.name, "data": dataset.source.lasting_fingerprint()}
-        ) as draft,
-    ):
-        if not draft.published:
+    fingerprint = {"array": array.name, "data": dataset.source.lasting_fingerprint()}
+    with open_scheduler(scheduler, workers) as where, open_draft(target, fingerprint) as draft:
+        if draft:
+            path, parts = draft.place("output"), draft.parts()
             with file_errors(output, "write"):
-                if not is_file(draft.path / "zarr.json"):
-                    delete(draft.parts.folder)
-                    packed_array.create(draft.path, array.shape, array.dtype, axis, size)
-            work = partial(store_chunk, draft.path, str(output), input, axis, shape)
+                if not is_file(path / "zarr.json"):
+                    delete(parts.folder)
+                    packed_array.create(path, array.shape, array.dtype, axis, size)
+            work = partial(store_chunk, path, str(output), input, axis, shape)
             job = Job("pack", "Packing", dataset, size, work, merge=None, finish=list)
             with unchanged(dataset):
-                execute(job, where, progress, draft.parts)
-            packed_array.tidy(draft.path)
-            draft.publish(draft.path)
+                execute(job, where, progress, parts)
+            packed_array.tidy(path)
+            publish_draft(draft, path)
     return array

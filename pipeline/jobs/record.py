@@ -1,12 +1,13 @@
 """The main job: record a dataset in parallel and publish the runs."""
 
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Sequence
 from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
-from calispan.pipeline.execution.checkpoint import Checkpoint, open_checkpoint
+from calispan.pipeline.execution.checkpoint import Checkpoint
 from calispan.pipeline.execution.executor import execute, execute_into, spread_over
 from calispan.pipeline.execution.job import job_token
 from calispan.pipeline.execution.local import Local
@@ -22,6 +23,7 @@ from calispan.pipeline.publishing.results import (
     check_appendable,
     check_room,
     result_outputs,
+    summary,
     write_result,
 )
 from calispan.tasks.backends import ModelLike
@@ -81,24 +83,43 @@ def record(
             the one in Dask's configuration, or else the current Client, if there is one.
         progress: Show progress on standard error.
     """
-    targets = result_outputs(outputs, append, overwrite, force)
-    options = {"histograms": histograms, "per_channel": per_channel, "chunk_size": chunk_size}
     dataset, model = open_inputs_if_any(data, model, signature, state)
-    return record_to(targets, dataset, model, options, scheduler, workers, progress, keep=True)
+    options = {"histograms": histograms, "per_channel": per_channel, "chunk_size": chunk_size}
+    targets = result_outputs(outputs, append, overwrite, force)
+    return _record(targets, dataset, model, True, scheduler, workers, progress, **options)
 
 
+@public
 def record_to(
+    outputs: Paths, data: DataLike, model: ModelLike | None = None, **options: Any
+) -> dict[str, Any]:
+    """`record`, in memory that does not grow with the samples. Gives what `record --json` prints.
+
+    Args:
+        outputs: Files to write the runs to.
+        data: A Dataset, or anything that `open_dataset` takes.
+        model: The float model. Without one, the dataset's own tensors are recorded.
+        options: Those of `record`.
+    """
+    entry = (options.pop(name, None) for name in ("signature", "state"))
+    writing = (options.pop(name, False) for name in ("append", "overwrite", "force"))
+    targets, start = result_outputs(outputs, *writing), time.perf_counter()
+    head = _record(targets, *open_inputs_if_any(data, model, *entry), False, **options)
+    (made,), seconds = head.recordings, round(time.perf_counter() - start, 3)
+    return {**summary(targets, head, made["samples"]), **made, "seconds": seconds}
+
+
+def _record(
     outputs: Sequence[Output],
     dataset: Dataset,
     model: Model | None,
-    options: Mapping[str, Any],
-    scheduler: Any,
-    workers: int | None,
-    progress: bool,
     keep: bool,
+    scheduler: Any = None,
+    workers: int | None = None,
+    progress: bool = False,
+    **options: Any,
 ) -> Runs:
     """Without `keep`, the table is never held whole, and only its first runs are returned."""
-    dataset, model = open_inputs_if_any(dataset, model, None, None)
     for output in outputs:
         output.check_place(job_inputs(dataset, model))
     with ExitStack() as stack:
@@ -108,51 +129,36 @@ def record_to(
         dataset = without_bad_samples(dataset, where, progress)
         planned = plan(dataset, model, workers=where.workers, **options)
         publication, pending, fingerprint = None, list(outputs), planned.fingerprint
-        if any(output.is_store for output in outputs):
+        if store := next((output for output in outputs if output.is_store), None):
             fingerprint = fingerprint | dataset.fingerprint(lasting=True)
         if outputs:
             publication = ending.enter_context(open_publication(outputs, job_token(fingerprint)))
             pending = publication.unpublished()
-        checkpoint = None
-        if store := next((output for output in outputs if output.is_store), None):
-            checkpoint = stack.enter_context(open_checkpoint(store, fingerprint))
+        if checkpoint := store and Checkpoint(store, fingerprint):
             pending = [] if checkpoint.complete else checkpoint.unpublished(pending)
             if not pending:
-                return _from_the_store(store, planned, keep)
+                checkpoint.finish()
+                return _from_the_store(checkpoint.store, planned, keep)
         _check_outputs(planned, pending, store, bool(checkpoint and checkpoint.resuming))
-        runs = _recorded(stack, planned, where, progress, checkpoint, pending, keep)
-        noted = {**planned.subject.recording, "telltales": telltales(runs)}
-        runs = replace(runs, head=replace(runs.head, recordings=(noted,)))
-        caveats = Caveats(runs.blocks())
-        if publication:
-            spread = spread_over(where) if checkpoint and not keep else in_threads
-            publication.publish(pending, partial(write_result, runs, spread))
+        saved = _begun(checkpoint, planned, pending) if checkpoint else None
+        if not (saved or keep or where.is_remote) and len(dataset) > (planned.job.most_merged or 0):
+            folder = stack.enter_context(Scratch()).folder
+            saved = SavedParts(folder / "parts", str(folder))
+        recording = checkpoint.work.in_use(checkpoint.undo) if checkpoint else nullcontext()
+        with recording, unchanged(dataset):
+            runs = _run(planned, where, progress, saved, keep)
+        with checkpoint.work.in_use() if checkpoint else nullcontext():
+            noted = {**planned.subject.recording, "telltales": telltales(runs)}
+            runs = replace(runs, head=replace(runs.head, recordings=(noted,)))
+            caveats = Caveats(runs.blocks())
+            if publication:
+                spread = spread_over(where) if checkpoint and not keep else in_threads
+                publication.publish(pending, partial(write_result, runs, spread))
+        if checkpoint:
+            checkpoint.finish()
     caveats.warn_about_values()
     caveats.warn_about_subgraphs(model, "The tensors there are unobserved.")
     return runs.head
-
-
-def _recorded(
-    stack: ExitStack,
-    planned: Plan,
-    where: Scheduler,
-    progress: bool,
-    checkpoint: Checkpoint | None,
-    pending: Sequence[Output],
-    keep: bool,
-) -> Stream:
-    saved = None
-    if checkpoint:
-        checkpoint.begin(pending)
-        saved = checkpoint.parts
-        if planned.model and planned.model.subgraphs:
-            _drop_narrower_parts(saved, planned)
-    elif not keep and not where.is_remote and len(planned.dataset) > (planned.job.most_merged or 0):
-        scratch = stack.enter_context(Scratch())
-        saved = SavedParts(scratch.folder / "parts", str(scratch.folder))
-    guard = checkpoint.discarded_on_bad_input() if checkpoint else nullcontext()
-    with guard, unchanged(planned.dataset):
-        return _run(planned, where, progress, saved, keep)
 
 
 def _from_the_store(store: Output, planned: Plan, keep: bool) -> Runs:
@@ -162,12 +168,14 @@ def _from_the_store(store: Output, planned: Plan, keep: bool) -> Runs:
     return replace(take_rows(last, slice(None)), recordings=(planned.subject.recording,))
 
 
-def _drop_narrower_parts(saved: SavedParts, planned: Plan) -> None:
-    """Chunks that were saved without the columns of subgraphs are recorded again."""
-    assert planned.model
-    parts, width = saved.settle(len(planned.dataset)), len(planned.model.tensors)
-    if parts and saved.load(parts[0])["extremes/min"].shape[1] != width:
+def _begun(checkpoint: Checkpoint, planned: Plan, pending: Sequence[Output]) -> SavedParts:
+    """Chunks that an older release saved without the columns of subgraphs are recorded again."""
+    checkpoint.begin(pending)
+    saved, model = checkpoint.work.parts(), planned.model
+    parts = saved.settle(len(planned.dataset)) if model and model.subgraphs else []
+    if parts and saved.load(parts[0])["extremes/min"].shape[1] != len(planned.subject.tensors):
         saved.drop(parts)
+    return saved
 
 
 def _check_outputs(

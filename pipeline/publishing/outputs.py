@@ -13,6 +13,7 @@ from calispan.tasks.formats.zarr_io import is_store_name, is_zarr
 from calispan.tasks.models.model import Model
 from calispan.tasks.storage.paths import (
     as_path,
+    beside,
     delete_file,
     exists,
     files_under,
@@ -46,7 +47,7 @@ class Output:
         return is_store_name(self.path)
 
     def beside(self, purpose: str) -> Path:
-        return self.target.with_name(f".{self.target.name}.{purpose}")
+        return beside(self.target, purpose)
 
     def check(self, inputs: Iterable[Path] = ()) -> None:
         """Refuse now what would otherwise fail, or do harm, after the work is done."""

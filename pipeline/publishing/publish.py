@@ -11,8 +11,8 @@ from typing import NamedTuple
 from calispan.pipeline.publishing.locks import locked
 from calispan.pipeline.publishing.outputs import Output
 from calispan.tasks.formats import zarr_commit
-from calispan.tasks.storage.durable import check_lease, flush, flush_all, upload, write_whole
-from calispan.tasks.storage.paths import copy_file, delete_file, discard, is_remote
+from calispan.tasks.storage.durable import check_lease, flush_all, upload, write_whole
+from calispan.tasks.storage.paths import copy_file, delete_file, discard, flush, is_remote
 from calispan.tasks.storage.scratch import Scratch
 from calispan.tasks.support.errors import file_errors
 from calispan.tasks.support.interrupts import interrupts_deferred

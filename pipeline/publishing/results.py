@@ -62,7 +62,9 @@ def listed(given: Any) -> list[Any]:
     return [given] if is_path(given) or isinstance(given, Runs) else list(given)
 
 
-def result_outputs(paths: Paths, append: bool, overwrite: bool, force: bool) -> list[Output]:
+def result_outputs(
+    paths: Paths, append: bool = False, overwrite: bool = False, force: bool = False
+) -> list[Output]:
     if append and overwrite:
         raise CalispanError("--append and --overwrite contradict each other. Give one.")
     if force and not append:
@@ -74,6 +76,11 @@ def result_outputs(paths: Paths, append: bool, overwrite: bool, force: bool) -> 
         if outputs.setdefault(output.target, output) is not output:
             raise CalispanError(f"{path}: is given as an output twice. Give it once.")
     return list(outputs.values())
+
+
+def summary(outputs: Sequence[Output], head: Runs, count: int) -> dict[str, Any]:
+    sizes = {"runs": count, "tensors": len(head.tensors), "model_digest": head.model_digest or None}
+    return {"outputs": [str(output.path) for output in outputs], **sizes}
 
 
 def check_room(outputs: Sequence[Output], count: int, tensors: Sequence[Tensor]) -> None:

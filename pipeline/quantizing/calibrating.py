@@ -9,8 +9,9 @@ import numpy as np
 
 from calispan.pipeline.execution.executor import execute
 from calispan.pipeline.execution.job import entry_fingerprint, token_of
-from calispan.pipeline.execution.kept import Kept
+from calispan.pipeline.execution.kept import finish_kept
 from calispan.pipeline.execution.schedulers import Scheduler
+from calispan.pipeline.execution.work_store import WorkStore
 from calispan.pipeline.measuring.caveats import Caveats, warn_about_model
 from calispan.pipeline.measuring.plan import plan
 from calispan.pipeline.quantizing.feeds import Feed
@@ -63,7 +64,7 @@ class Calibrator:
     graph: Graph
     where: Scheduler
     progress: bool
-    kept: Kept | None
+    kept: WorkStore | None
 
     def record(
         self, feeds: Sequence[Feed], statistics: tuple[str, ...], hold_out: bool
@@ -72,7 +73,7 @@ class Calibrator:
         warn_about_model(feeds[0].dataset, self.prepared.model)
         if self.kept:
             pairs = list(map(self._for_any_try, feeds))
-            self.kept.finish(self._as_the_users(concatenate([whole for _, whole in pairs])))
+            finish_kept(self.kept, self._as_the_users(concatenate([whole for _, whole in pairs])))
         else:
             pairs = [self._for_this_try(feed, statistics, hold_out) for feed in feeds]
         parts, suspects = [], []

@@ -6,8 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from calispan.pipeline.execution.kept import Kept
 from calispan.pipeline.execution.schedulers import Scheduler
+from calispan.pipeline.execution.work_store import WorkStore
 from calispan.pipeline.measuring.timing import measure_speed
 from calispan.pipeline.quantizing.advice import advise, check_orders
 from calispan.pipeline.quantizing.builder import Builder
@@ -67,7 +67,7 @@ class Place(NamedTuple):
 
     where: Scheduler
     scratch: Path
-    kept: Kept | None
+    kept: WorkStore | None
     progress: bool
 
 

@@ -7,7 +7,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from calispan.pipeline.execution.job import token_of
-from calispan.pipeline.execution.kept import Kept
+from calispan.pipeline.execution.work_store import WorkStore
 from calispan.tasks.backends.protocol import Outcome
 from calispan.tasks.core.scores import Measure, PartScore, Scores
 from calispan.tasks.formats.labels import Accuracy
@@ -46,14 +46,14 @@ class TrialLog:
                 )
 
 
-def trial_log(kept: Kept | None, model: Model, criteria: Criteria, held_out: bool) -> TrialLog:
+def trial_log(kept: WorkStore | None, model: Model, criteria: Criteria, held_out: bool) -> TrialLog:
     """Nothing tells whether a function is the same as last time, so its values are not kept."""
     metric = criteria.metric
     if not kept or not (metric is None or isinstance(metric, Accuracy)):
         return TrialLog()
     runtime = "onnxruntime" if model.format == "onnx" else "ai-edge-litert"
     known = version("calispan"), version(runtime), held_out, metric and metric.classes.tolist()
-    return TrialLog(kept.parts(f"trials-{token_of(*known)}").folder)
+    return TrialLog(kept.place(f"trials-{token_of(*known)}"))
 
 
 def _decode(recipe: Recipe, content: bytes) -> Trial:

@@ -8,10 +8,12 @@ from .pipeline.jobs.estimate_ranges import estimate_ranges as estimate_ranges
 from .pipeline.jobs.export_ranges import export_ranges as export_ranges
 from .pipeline.jobs.inspect import inspect as inspect
 from .pipeline.jobs.merge import merge as merge
+from .pipeline.jobs.merge import merge_to as merge_to
 from .pipeline.jobs.pack import lazy_array as lazy_array
 from .pipeline.jobs.pack import write_array as write_array
 from .pipeline.jobs.quantize import quantize as quantize
 from .pipeline.jobs.record import record as record
+from .pipeline.jobs.record import record_to as record_to
 from .pipeline.jobs.report import report as report
 from .pipeline.measuring.plan import Plan as Plan
 from .pipeline.measuring.plan import plan as plan

@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from calispan.tasks.storage.durable import flush
-from calispan.tasks.storage.paths import delete, files_under, for_zarr
+from calispan.tasks.storage.paths import delete, files_under, flush, for_zarr
 from calispan.tasks.support.errors import file_errors
 
 MARK, _VERSION = "calispan_packed", 1

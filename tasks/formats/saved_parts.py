@@ -2,7 +2,6 @@
 
 import io
 import re
-import uuid
 import zipfile
 from collections.abc import Iterable
 from contextlib import suppress
@@ -12,7 +11,14 @@ from pathlib import Path
 import numpy as np
 
 from calispan.tasks.core.statistic import Arrays
-from calispan.tasks.storage.paths import delete_file, files_under, is_file, is_remote, make_folder
+from calispan.tasks.storage.paths import (
+    delete_file,
+    files_under,
+    is_file,
+    is_remote,
+    make_folder,
+    put,
+)
 from calispan.tasks.support.errors import InterruptedJobError, file_errors
 from calispan.tasks.support.threads import parse_npy
 
@@ -81,17 +87,8 @@ class SavedParts:
         return self.folder / f"{rows.start}-{rows.stop}.npz"
 
     def _write(self, path: Path, arrays: Arrays) -> None:
-        partial = self.folder / f".{uuid.uuid4().hex}.npz"
         with file_errors(self.label, "write"):
-            if is_remote(path):
-                np.savez(content := io.BytesIO(), **arrays)  # type: ignore[arg-type]
-                path.write_bytes(content.getvalue())
-                return
-            try:
-                np.savez(partial, **arrays)  # type: ignore[arg-type]
-                partial.replace(path)
-            finally:
-                partial.unlink(missing_ok=True)
+            put(path, lambda file: np.savez(file, **arrays))  # type: ignore[arg-type]
 
 
 def read_arrays(path: Path) -> Arrays | None:

@@ -17,7 +17,15 @@ from calispan.tasks.core.stream import HEAD_ROWS, Stream, with_totals
 from calispan.tasks.formats.zarr_io import attributes, write_group, zarr_errors
 from calispan.tasks.graph.tensors import Tensor, TensorKey
 from calispan.tasks.statistics import ALWAYS, INTERNAL, OPTIONAL, statistic_named
-from calispan.tasks.storage.paths import files_under, for_zarr, is_folder, is_remote, real, stamp
+from calispan.tasks.storage.paths import (
+    beside,
+    files_under,
+    for_zarr,
+    is_folder,
+    is_remote,
+    real,
+    stamp,
+)
 from calispan.tasks.storage.sharing import located
 from calispan.tasks.support.errors import CalispanError, file_errors, require
 from calispan.tasks.support.lazy import Lazy
@@ -40,7 +48,7 @@ def read(path: Path) -> Runs:
 
 def locate(path: Path) -> Path:
     """Where the store is. A job killed between two renames leaves it under another name."""
-    replaced = real(path).with_name(f".{real(path).name}.replaced")
+    replaced = beside(real(path), "replaced")
     with file_errors(path):
         return replaced if not is_remote(path) and replaced.is_dir() and not path.exists() else path
 

@@ -4,7 +4,8 @@ Its `exists` and `isfile` take any error for absence, and its `rm` expands wildc
 refusal. So only `info`, `find` and `rm_file` are used, and only FileNotFoundError means absent.
 """
 
-from collections.abc import Sequence
+import io
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any, cast
@@ -33,6 +34,22 @@ def read_range(path: Path, start: int, length: int | None) -> bytes:
         raise
 
 
+def put(path: Path, write: Callable[[IO[bytes]], object]) -> None:
+    write(content := io.BytesIO())
+    path.write_bytes(content.getvalue())
+
+
+def is_folder(path: Path) -> bool:
+    """Some servers go on listing a prefix whose objects are all gone."""
+    return not stamp(path) and bool(stamps_under(path))
+
+
+def for_zarr(path: Any) -> Any:
+    from zarr.storage import FsspecStore
+
+    return FsspecStore.from_url(str(path), dict(path.storage_options))
+
+
 def stamp(path: Path) -> list[Any]:
     system, key = _parts(path)
     with suppress(FileNotFoundError):
@@ -43,7 +60,7 @@ def stamp(path: Path) -> list[Any]:
 
 def stamps_under(folder: Path) -> dict[str, list[Any]]:
     system, prefix = _parts(folder)
-    found = system.find(prefix, detail=True).items()
+    found = _found(system, prefix, detail=True).items()
     inside = ((key, info) for key, info in found if key.startswith(f"{prefix}/"))
     return {x[len(prefix) + 1 :]: _stamp(info) for x, info in inside if not x.endswith("/")}
 
@@ -59,10 +76,10 @@ def stamps_of(folder: Path, names: Sequence[str]) -> list[list[Any]]:
     return [listed[name] for name in names]
 
 
-def names_in(folder: Path, prefix: str) -> list[str]:
+def names_in(folder: Path, prefix: str = "") -> list[str]:
     system, key = _parts(folder)
     if prefix and "s3" in system.protocol:  # The server then leaves all other objects out.
-        keys = system.find(key, maxdepth=1, withdirs=True, prefix=prefix)
+        keys = _found(system, key, maxdepth=1, withdirs=True, prefix=prefix)
     else:
         keys = [f"{key}/{name}" for name in stamps_under(folder)]
     names = {each[len(key) + 1 :].partition("/")[0] for each in keys}
@@ -90,6 +107,12 @@ def delete_file(path: Path) -> None:
 def delete(path: Path) -> None:
     inside = [path / name for name in stamps_under(path)]
     in_threads(delete_file, inside or [path] * bool(stamp(path)))
+
+
+def _found(system: Any, key: str, **options: Any) -> Any:
+    with suppress(FileNotFoundError):
+        return system.find(key, **options)
+    return {}
 
 
 def _parts(path: Any) -> tuple[Any, str]:

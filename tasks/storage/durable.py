@@ -1,30 +1,18 @@
 """Write so that a kill or a power cut leaves the old file or the new one, and never a mix."""
 
-import errno
-import os
 from collections.abc import Callable
 from pathlib import Path
 
 from calispan.tasks.storage.lease import lease_on
-from calispan.tasks.storage.paths import copy_file, delete, files_under, is_remote, make_folder
+from calispan.tasks.storage.paths import (
+    copy_file,
+    delete,
+    files_under,
+    flush,
+    is_remote,
+    make_folder,
+)
 from calispan.tasks.support.threads import in_threads
-
-# Some network and user-space file systems cannot flush a folder, or anything.
-_UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP)
-
-
-def flush(path: Path) -> None:
-    """Make sure that a file, or a folder's list of names, has reached the disk."""
-    if is_remote(path) or (path.is_dir() and os.name != "posix"):
-        return
-    descriptor = os.open(path, os.O_RDONLY if os.name == "posix" else os.O_RDWR)
-    try:
-        os.fsync(descriptor)
-    except OSError as error:
-        if error.errno not in _UNSUPPORTED:
-            raise
-    finally:
-        os.close(descriptor)
 
 
 def flush_all(path: Path) -> None:

@@ -1,18 +1,20 @@
-"""A URL becomes a UPath, which has pathlib's methods. Here is what differs between the two."""
+"""Paths on a disk and in a bucket. A URL becomes a UPath, which has pathlib's methods."""
 
 import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from os import PathLike
 from pathlib import Path
-from typing import IO, Any, cast
+from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 from urllib.parse import unquote, urlsplit
 
-from calispan.tasks.storage import bucket
+from calispan.tasks.storage import bucket, disk
 from calispan.tasks.support.errors import CalispanError, file_errors, refuse_secrets, require
 
+Others = ParamSpec("Others")
+Result = TypeVar("Result")
 _URL = re.compile(r"[A-Za-z][\w+.-]+://")
 
 
@@ -48,23 +50,44 @@ def is_remote(path: object) -> bool:
     return not isinstance(path, Path) and hasattr(path, "storage_options")
 
 
-def real(path: Path) -> Path:
-    """With symbolic links followed."""
-    return path if is_remote(path) else Path(os.path.realpath(path))
+def _either(
+    on_disk: Callable[Concatenate[Path, Others], Result],
+    in_bucket: Callable[Concatenate[Path, Others], Result],
+) -> Callable[Concatenate[Path, Others], Result]:
+    def call(path: Path, /, *others: Others.args, **named: Others.kwargs) -> Result:
+        return (in_bucket if is_remote(path) else on_disk)(path, *others, **named)
+
+    return call
 
 
-def open_binary(path: Path) -> IO[bytes]:
-    """For reading. Only the ranges that are read are fetched."""
-    return bucket.open_binary(path) if is_remote(path) else path.open("rb")
+real = _either(lambda path: Path(os.path.realpath(path)), lambda path: path)
+"""With symbolic links followed."""
+open_binary = _either(lambda path: path.open("rb"), bucket.open_binary)
+read_range = _either(disk.read_range, bucket.read_range)
+"""In one request. It is shorter where the file ends first."""
+put = _either(disk.put, bucket.put)
+"""The file appears whole or not at all, even if several write it at once."""
+flush = _either(disk.flush, lambda path: None)
+"""Make sure that a file, or a folder's list of names, has reached the disk."""
+stamp = _either(disk.stamp, bucket.stamp)
+"""What changes whenever the file does, and not when it is renamed. Empty if there is none."""
+files_under = _either(disk.files_under, lambda folder: iter(bucket.stamps_under(folder)))
+"""Relative to it, in no order. A bucket has no folders, only names with slashes."""
+names_in = _either(disk.names_in, bucket.names_in)
+"""Those that start with a prefix. Empty if there is no such folder."""
+is_file = _either(lambda path: path.is_file(), lambda path: bool(bucket.stamp(path)))
+is_folder = _either(lambda path: path.is_dir(), bucket.is_folder)
+exists = _either(lambda path: path.exists(), lambda path: is_file(path) or any(files_under(path)))
+make_folder = _either(lambda path: path.mkdir(parents=True, exist_ok=True), lambda path: None)
+delete_file = _either(lambda path: path.unlink(missing_ok=True), bucket.delete_file)
+delete = _either(disk.delete, bucket.delete)
+"""A file or a whole folder, if it is there."""
+for_zarr = _either(lambda path: path, bucket.for_zarr)
 
 
-def read_range(path: Path, start: int, length: int | None) -> bytes:
-    """In one request. It is shorter where the file ends first."""
-    if is_remote(path):
-        return bucket.read_range(path, start, length)
-    with path.open("rb") as file:
-        file.seek(start)
-        return file.read(length)
+def beside(path: Path, purpose: str) -> Path:
+    """A hidden name next to it."""
+    return path.with_name(f".{path.name}.{purpose}")
 
 
 def read_small(path: Path, what: str, most: int = 2**28) -> bytes:
@@ -93,93 +116,13 @@ def read_optional(path: Path) -> bytes | None:
             return None
 
 
-def files_under(folder: Path) -> Iterator[str]:
-    """Relative to it, in no order. A bucket has no folders, only names with slashes."""
-    return iter(bucket.stamps_under(folder) if is_remote(folder) else _walk(folder))
-
-
-def names_in(folder: Path, prefix: str = "") -> list[str]:
-    """Those that start with `prefix`. Empty if there is no such folder."""
-    with suppress(FileNotFoundError, NotADirectoryError):
-        if is_remote(folder):
-            return bucket.names_in(folder, prefix)
-        return [path.name for path in folder.iterdir() if path.name.startswith(prefix)]
-    return []
-
-
-def is_file(path: Path) -> bool:
-    return bool(bucket.stamp(path)) if is_remote(path) else path.is_file()
-
-
-def is_folder(path: Path) -> bool:
-    """Some servers go on listing a prefix whose objects are all gone."""
-    return not is_file(path) and any(files_under(path)) if is_remote(path) else path.is_dir()
-
-
-def exists(path: Path) -> bool:
-    return is_file(path) or any(files_under(path)) if is_remote(path) else path.exists()
-
-
-def stamp(path: Path) -> list[Any]:
-    """What changes whenever the file does, and not when it is renamed. Empty if there is none."""
-    if is_remote(path):
-        return bucket.stamp(path)
-    with suppress(FileNotFoundError):
-        status = path.stat()
-        return [status.st_ino, status.st_size, status.st_mtime_ns]
-    return []
-
-
-def make_folder(path: Path) -> None:
-    if not is_remote(path):
-        path.mkdir(parents=True, exist_ok=True)
-
-
 def copy_file(source: Path, target: Path) -> None:
     """An object appears whole or not at all."""
-    (bucket.copy_file if is_remote(source) or is_remote(target) else shutil.copyfile)(
-        source, target
-    )
-
-
-def delete_file(path: Path) -> None:
-    """If it is there."""
-    if is_remote(path):
-        bucket.delete_file(path)
-    else:
-        path.unlink(missing_ok=True)
-
-
-def delete(path: Path) -> None:
-    """A file or a whole folder, if it is there."""
-    with suppress(FileNotFoundError):
-        if is_remote(path):
-            bucket.delete(path)
-        elif path.is_dir() and not path.is_symlink():
-            shutil.rmtree(path)
-        else:
-            path.unlink()
+    copy = bucket.copy_file if is_remote(source) or is_remote(target) else shutil.copyfile
+    copy(source, target)
 
 
 def discard(path: Path) -> None:
     """Delete what is only in the way, where failing to is no reason to stop."""
     with suppress(Exception):
         delete(path)
-
-
-def for_zarr(path: Path) -> Any:
-    if not is_remote(path):
-        return path
-    from zarr.storage import FsspecStore
-
-    return FsspecStore.from_url(str(path), dict(cast(Any, path).storage_options))
-
-
-def _walk(folder: Path) -> Iterator[str]:
-    def fail(error: OSError) -> None:
-        if not isinstance(error, FileNotFoundError | NotADirectoryError):
-            raise error
-
-    for parent, _, names in os.walk(folder, onerror=fail):
-        prefix = parent[len(str(folder)) + 1 :].replace(os.sep, "/")
-        yield from (f"{prefix}/{name}" if prefix else name for name in names)

@@ -122,7 +122,7 @@ def test_it_resumes_to_the_same_bytes(how, job, result, worked):
 
 def test_a_kill_just_before_the_output_appears_costs_no_recording(job, result, worked):
     if job("out")[0] == "compare":
-        where = "calispan.pipeline.execution.kept:Kept.finish"
+        where = "calispan.pipeline.jobs.compare.finish_kept"
     else:
         where = "calispan.pipeline.publishing.publish._rename"
     expected = result("whole")
