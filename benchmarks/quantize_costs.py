@@ -1,4 +1,7 @@
-"""What `quantize` costs as a model grows: python -m benchmarks.quantize_costs [size] [depth]"""
+"""What `quantize` costs as a model grows: python -m benchmarks.quantize_costs [PART ...]
+
+The parts are size, depth and report.
+"""
 
 import json
 import subprocess
@@ -12,6 +15,9 @@ import numpy as np
 import onnx
 import psutil
 from onnx import TensorProto, helper
+
+from benchmarks.sweep.catalogue import MODELS
+from benchmarks.workloads import write_samples
 
 _WIDTH, _LARGE_BYTES, _SAMPLES = 2048, 3 * 10**9, 64
 
@@ -44,9 +50,9 @@ def chain(folder, layers, width):
     np.save(folder / "x.npy", random.standard_normal((_SAMPLES, 1, width), np.float32))
 
 
-def quantized(folder, *flags):
+def quantized(folder, *flags, data="x.npy", model="m.onnx"):
     """What it printed, its seconds, and its peak memory in all processes, without mapped files."""
-    command = [sys.executable, "-m", "calispan", "quantize", "x.npy", "--model", "m.onnx"]
+    command = [sys.executable, "-m", "calispan", "quantize", data, "--model", model]
     command += ["-o", "q.onnx", "--overwrite", "--json", *map(str, flags)]
     start, peak = time.perf_counter(), 0
     with (folder / "out").open("w") as out:
@@ -83,7 +89,16 @@ def depth(folder):
     print(f"Ten times the depth takes {times[1] / times[0]:.1f} times as long.")
 
 
+def report(folder):
+    """Whisper's encoder has large activations, and a report compares every one of them."""
+    entry = MODELS["whisper-encoder"]
+    given = {"data": write_samples(folder / "x.h5", entry.samples(32, 0)), "model": entry.file()}
+    plain, reported = (quantized(folder, *x, **given)[2] for x in ((), ("--report", "q.html")))
+    print(f"--report takes the peak from {plain / 1e9:.2f} GB to {reported / 1e9:.2f} GB.")
+
+
 if __name__ == "__main__":
-    for part in sys.argv[1:] or ("size", "depth"):
+    parts = {part.__name__: part for part in (size, depth, report)}
+    for part in sys.argv[1:] or parts:
         with tempfile.TemporaryDirectory() as name:
-            {"size": size, "depth": depth}[part](Path(name))
+            parts[part](Path(name))

@@ -47,6 +47,18 @@ def _unpadded(outputs, inputs):
     return [x[:, inputs[1][0] > 0] if x.shape[:2] == inputs[1].shape else x for x in outputs]
 
 
+def speeds(runs, sample):
+    """Of each run but the first, as a multiple of the first one's."""
+    runs = list(runs)
+    seconds = np.zeros((_TIMING_ROUNDS, len(runs)))
+    for place in np.ndindex(seconds.shape):
+        start = time.perf_counter()
+        runs[place[1]](sample)
+        seconds[place] = time.perf_counter() - start
+    first, *others = seconds.min(axis=0)
+    return [float(first / each) for each in others]
+
+
 def judged(model, candidates, samples, causal):
     """For each candidate, its worst output's SQNR, and its speed as a multiple of the float's."""
     runs = [opened(path) for path in (model, *candidates)]
@@ -62,17 +74,12 @@ def judged(model, candidates, samples, causal):
         )
         if causal:
             surprise += [_surprise(outputs[0], inputs[0]) / len(samples) for outputs in found]
-    seconds = np.zeros((_TIMING_ROUNDS, len(runs)))
-    for place in np.ndindex(seconds.shape):
-        start = time.perf_counter()
-        runs[place[1]](samples[0])
-        seconds[place] = time.perf_counter() - start
-    quickest = seconds.min(axis=0)
+    found = speeds(runs, samples[0])
     return [
         {
             "dB": float((10 * np.log10(signal / own)).min()),
             "perplexity": float(np.exp(surprise[i] - surprise[0])) if causal else None,
-            "speed": float(quickest[0] / quickest[i]),
+            "speed": found[i - 1],
         }
         for i, own in enumerate(noise, 1)
     ]

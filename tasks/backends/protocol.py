@@ -36,6 +36,8 @@ class Probes(NamedTuple):
     """Whether the session can `replay`."""
     as_stored: bool = False
     """If not, quantized weights are used as the floats that they stand for."""
+    thin: bool = False
+    """Whether a fixed share of a large tensor's values may stand for them all."""
 
 
 Enter = Callable[[int, Sequence[Any]], list[Any]]

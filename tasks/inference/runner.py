@@ -23,9 +23,14 @@ class Runner:
     """Runs a model on the reference's inputs, and gives outputs in the reference's order."""
 
     def __init__(
-        self, bench: Workbench, model: Model, reference: Model, names: Collection[str]
+        self,
+        bench: Workbench,
+        model: Model,
+        reference: Model,
+        names: Collection[str],
+        thin: bool = False,
     ) -> None:
-        self._model, self._guarded = model, model.digest != reference.digest
+        self._model, self._guarded, self._thin = model, model.digest != reference.digest, thin
         ours, theirs = ([spec.name for spec in each.inputs] for each in (model, reference))
         self._inputs = _order(ours, theirs, "input", model, reference)
         self._outputs = _order(reference.outputs, model.outputs, "output", reference, model)
@@ -43,7 +48,9 @@ class Runner:
         if not self._viewer:
             if self._guarded and runtime_for(self._model.format).MAY_ABORT:
                 check_survives(self._view.loaded, inputs)
-            self._viewer = Viewer(self._view.loaded, self.columns.values(), self._guarded)
+            self._viewer = Viewer(
+                self._view.loaded, self.columns.values(), self._guarded, self._thin
+            )
         with running(self._model, chunk, sample, not self._guarded):
             self._viewer.run(inputs)
         return self

@@ -14,12 +14,18 @@ class Viewer:
     """A tensor in a loop is shown as it was in the first turn."""
 
     def __init__(
-        self, loaded: ModelFiles, columns: Collection[int], as_stored: bool = False
+        self,
+        loaded: ModelFiles,
+        columns: Collection[int],
+        as_stored: bool = False,
+        thin: bool = False,
     ) -> None:
         self._loaded, entry = loaded, loaded.model.entry
         self._columns = frozenset(columns)
         self._own = self._columns.intersection(loaded.model.columns_of(entry))
-        self._probes = Probes(self._own, calls=self._own != self._columns, as_stored=as_stored)
+        self._probes = Probes(
+            self._own, calls=self._own != self._columns, as_stored=as_stored, thin=thin
+        )
         self._session = open_session(loaded, self._probes)
         self._inner: dict[int, tuple[Session, frozenset[int]]] = {}
         self._seen: dict[int, NDArray[Any]] = {}

@@ -1,5 +1,6 @@
 """Evaluator: all that a search can ask about recipes."""
 
+import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import replace
@@ -24,6 +25,10 @@ class Trial(NamedTuple):
 
     def meets(self, goal: Goal) -> bool:
         return bool(self.scores and not goal.shortfalls(self.scores))
+
+    def slack(self, goal: Goal) -> float:
+        """The decibels that its worst part has to spare."""
+        return min(map(goal.slack, self.scores.parts), default=0) if self.scores else -math.inf
 
     def merit(self, goal: Goal, handicap_db: float = 0) -> tuple[float, ...]:
         """Higher is better."""

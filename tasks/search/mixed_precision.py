@@ -4,10 +4,14 @@ Layers are raised in order of harm for their cost until the goal is met. Then ea
 it can be spared.
 """
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from calispan.tasks.core.goal import Goal
 from calispan.tasks.schemes.scheme import Scheme
@@ -15,7 +19,8 @@ from calispan.tasks.search.evaluator import Evaluator, Trial, score_one
 from calispan.tasks.search.sensitivity import Harm, Unit, measure_harms
 from calispan.tasks.targets.recipe import Decision, Reason, Recipe
 
-_MOST_PUT_BACK, _MOST_PUT_BACK_SLOWLY = 24, 4
+_MOST_PUT_BACK, _MOST_PUT_BACK_SLOWLY = 24, 2
+_PREDICTIONS, _CLOSE_ENOUGH, _LEAST_SHARE = 4, 8, 1e-9
 _LAYER_COST_IN_REPAIR = 0.5  # A fault lies in few layers, whatever their size.
 
 
@@ -55,14 +60,18 @@ def raise_fewest(
     left = len(ranked).bit_length() + tries
     with evaluator.progress("Searching", left) as advance:
 
-        def enough(chosen: Sequence[Unit]) -> bool:
+        def tried(chosen: Sequence[Unit]) -> Trial:
             nonlocal left
             advance(min(1, left))
             left = max(0, left - 1)
-            return score_one(evaluator, recipe_for(chosen)).meets(goal)
+            return score_one(evaluator, recipe_for(chosen))
 
-        chosen = ranked[: _shortest(len(ranked), lambda count: enough(ranked[:count]))]
-        chosen = _put_back(chosen, enough, harms, tries)
+        shares = np.array([harms[unit].share for unit in ranked])
+        known = {0: start, len(ranked): everything}
+        count = _shortest(
+            goal, shares, known, lambda n: tried(ranked[:n]), evaluator.builds_quickly
+        )
+        chosen = _put_back(ranked[:count], lambda x: tried(x).meets(goal), harms, tries)
         advance(left)
     return Raised(chosen, score_one(evaluator, recipe_for(chosen)), harms)
 
@@ -78,9 +87,9 @@ def _put_back(
     while tries and len(chosen) > 1:
         # The last one was needed when it was added.
         for stop in range(len(chosen) - (size > 1), 0, -size):
-            fewer = chosen[: max(0, stop - size)] + chosen[stop:]
-            if not (tries := tries - 1):
+            if not tries:
                 break
+            fewer, tries = chosen[: max(0, stop - size)] + chosen[stop:], tries - 1
             if enough(fewer):
                 chosen = fewer
             elif size > 1:
@@ -96,10 +105,31 @@ def _put_back(
     return chosen
 
 
-def _shortest(most: int, enough: Callable[[int], bool]) -> int:
-    """The least count that is enough, given that `most` is and 0 is not."""
-    low, high = (0, 1) if enough(1) else (1, most)  # One culprit is a common case.
-    while high - low > 1:
-        middle = (low + high) // 2
-        low, high = (low, middle) if enough(middle) else (middle, high)
+def _shortest(
+    goal: Goal,
+    shares: NDArray[np.float64],
+    known: dict[int, Trial],
+    tried: Callable[[int], Trial],
+    exactly: bool,
+) -> int:
+    """The least count of units that is enough, given that all are and none is not.
+
+    Noises add up, so the measured `shares` predict the count. Halving takes over where they fail.
+    """
+    low, high = sorted(known)
+    removed = np.cumsum([0, *np.nan_to_num(shares, posinf=0).clip(_LEAST_SHARE)])
+    while high - low > (1 if exactly else max(1, high // _CLOSE_ENOUGH)):
+        above, below = (_excess(goal, known[count]) for count in (low, high))
+        count = (low + high) // 2 if len(known) > 2 else 1  # One culprit is a common case.
+        if len(known) - 2 < _PREDICTIONS and below <= 1 < above < math.inf:
+            needed = np.interp(1, [below, above], removed[[high, low]])
+            count = int(np.clip(np.searchsorted(removed, needed), low + 1, high - 1))
+        known[count] = tried(count)
+        low, high = (low, count) if known[count].meets(goal) else (count, high)
     return high
+
+
+def _excess(goal: Goal, trial: Trial) -> float:
+    """The worst part's noise, as a multiple of what is allowed."""
+    with np.errstate(over="ignore"):
+        return float(np.power(10.0, -trial.slack(goal) / 10))

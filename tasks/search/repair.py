@@ -88,7 +88,7 @@ def _searched(trying: Trying, sure: Goal, trial: Trial, start: Trial, to: Scheme
     found, steered, refusal = trial, start, None
     for _ in range(_TRIES):
         if steered.meets(aim):
-            aim = _higher(aim, steered, _slack(found, sure))
+            aim = _higher(aim, steered, found.slack(sure))
         if not math.isfinite(aim.extra_db):
             break
         try:
@@ -177,14 +177,10 @@ def _integer_only_refusal(trying: Trying, trial: Trial) -> NoWorkingModelError:
     return NoWorkingModelError(f"with --integer-only, {_problem(trial, goal)}.{cause}{advice}")
 
 
-def _slack(trial: Trial, goal: Goal) -> float:
-    return min(map(goal.slack, trial.scores.parts), default=0) if trial.scores else -math.inf
-
-
 def _higher(aim: Goal, steered: Trial, slack: float) -> Goal:
     """The other samples fared worse than those that steered, and had only `slack` to spare."""
     if slack < 0 or not steered.scores:
-        return replace(aim, extra_db=aim.extra_db + _slack(steered, aim) - slack + _STEP_DB)
+        return replace(aim, extra_db=aim.extra_db + steered.slack(aim) - slack + _STEP_DB)
     # It is the metric that missed. That moves in coarse steps, so ask for less noise instead.
     return replace(aim, min_sqnr=min((steered.scores.sqnr_db or 0) + _METRIC_STEP_DB, _EXACT_DB))
 

@@ -165,9 +165,10 @@ def tensor_errors(
     names = [tensor.name for tensor in reference.tensors]
     unique = {name for name, count in Counter(names).items() if name and count == 1}
     errors = np.full((len(chunk), len(names), 2), np.nan)
+    thin = model.format == reference.format  # Formats thin in their own ways.
     with (
-        _borrowed(bench, reference, reference, unique) as exact,
-        _borrowed(bench, model, reference, unique) as runner,
+        _borrowed(bench, reference, reference, unique, thin) as exact,
+        _borrowed(bench, model, reference, unique, thin) as runner,
     ):
         row = -1
         for index, sample, counts in chunk.in_order():
@@ -189,7 +190,13 @@ def concatenated(parts: Iterable[Arrays]) -> Arrays:
 
 
 def _borrowed(
-    bench: Workbench, model: Model, reference: Model, names: Collection[str] = ()
+    bench: Workbench,
+    model: Model,
+    reference: Model,
+    names: Collection[str] = (),
+    thin: bool = False,
 ) -> AbstractContextManager[Runner]:
-    build = partial(Runner, bench, model, reference, names)
-    return bench.borrowed((model.digest, model.entry, frozenset(names)), build, reference.streams)
+    build = partial(Runner, bench, model, reference, names, thin)
+    return bench.borrowed(
+        (model.digest, model.entry, frozenset(names), thin), build, reference.streams
+    )

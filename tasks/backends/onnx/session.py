@@ -28,6 +28,7 @@ from calispan.tasks.backends.onnx.inference import declared_types
 from calispan.tasks.backends.onnx.probes import PACKED, insert_reductions
 from calispan.tasks.backends.onnx.protos import lay_out, parse, runnable
 from calispan.tasks.backends.onnx.skeleton import OWN_FILE, own_extent, skeleton
+from calispan.tasks.backends.onnx.thinning import insert_thinning, thinned
 from calispan.tasks.backends.protocol import Enter, Probes
 from calispan.tasks.backends.reductions import is_tame
 from calispan.tasks.core.statistic import Repeats
@@ -79,6 +80,9 @@ class _RunningCopy:
             stored = ((x, constants[names[x]].attribute[0].t) for x in self.repeats.steady)
             arrays = ((column, numpy_helper.to_array(tensor)) for column, tensor in stored)
             self.wild_weights = {column: x for column, x in arrays if not is_tame(x)}
+        copies = insert_thinning(proto, set(self.exposed.values())) if probes.thin else {}
+        self.to_thin = {x for x, name in self.exposed.items() if probes.thin and name not in copies}
+        self.exposed = {column: copies.get(name, name) for column, name in self.exposed.items()}
         passed = (x for call in self.calls for x in chain(call.node.input, *call.captured) if x)
         wanted = {*self.exposed.values(), *([PACKED] * probes.reduce), *passed}
         listed = [value.name for value in proto.graph.output]
@@ -93,7 +97,7 @@ class _RunningCopy:
             model.path.parent,
             files=files,
             fuse_qdq=probes.as_stored,
-            probed=probes.reduce,
+            probed=probes.reduce or bool(copies),
             prepack=not model.scratch or loaded.size < _MOST_PREPACKED_BYTES,
         )
 
@@ -145,6 +149,7 @@ class OnnxSession:
         if column not in self._copy.exposed:
             return self._copy.wild_weights[column]
         values: NDArray[Any] = self._results[self._copy.exposed[column]]
+        values = thinned(values) if column in self._copy.to_thin else values
         return _as_half(values) if self._model.tensors[column].dtype == "float16" else values
 
     def outputs(self) -> list[NDArray[Any]]:

@@ -1,4 +1,4 @@
-"""What every backend must do."""
+"""What every Runtime must do."""
 
 from pathlib import Path
 
@@ -7,28 +7,15 @@ import pytest
 
 import calispan
 from calispan.tasks.backends import (
-    derived,
     open_session,
-    prepare,
     read_graph,
-    runtime_for,
     with_content,
-    writer_for,
 )
 from calispan.tasks.backends.protocol import Probes
-from calispan.tasks.graph import Kind
-from calispan.tasks.graph.edits import Edits
 from calispan.tasks.inference import probe
-from calispan.tasks.targets import choose_target
-from calispan.tasks.targets.recipe import Decision, Recipe
 from tests import models
 from tests.helpers import FLT_MAX, entries, f32, random_samples, warned, write_dataset
 from tests.references import one_minmax, parse_ommd
-
-
-@pytest.fixture(params=["m.tflite", "m.circle", "m.onnx"])
-def chain(request):
-    return lambda *arguments, **options: models.chain(Path(request.param), *arguments, **options)
 
 
 def test_intermediate_tensors_hold_their_own_data(chain):
@@ -110,56 +97,6 @@ def test_any_scheduler_gives_the_same_bytes(chain):
     assert Path("a.bin").read_bytes() == Path("b.bin").read_bytes()
 
 
-def test_the_graph_shows_the_operators_and_names_every_recorded_tensor(chain):
-    model = calispan.load_model(chain(["NEG", "EXP"], (None, 4)))
-    graph = read_graph(with_content(model))
-    assert (graph.inputs, graph.outputs) == (("t0",), ("t2",))
-    assert [(op.inputs, op.outputs) for op in graph.operators] == [
-        (("t0",), ("t1",)),
-        (("t1",), ("t2",)),
-    ]
-    assert list(map(graph.name_of, model.tensors)) == ["t0", "t1", "t2"]
-    assert graph.type_of("t1") == ("float32", (None, 4))
-
-
-@pytest.fixture(params=[".tflite", ".onnx"])
-def network(request):
-    build = models.onnx_cnn if request.param == ".onnx" else models.small_cnn
-    return with_content(calispan.load_model(build(Path(f"m{request.param}"))))
-
-
-def test_the_graph_finds_layers_and_their_weights(network):
-    graph = read_graph(network)
-    layers = [(op, layer) for op in graph.operators if (layer := graph.layer(op))]
-    assert (layers[0][0].kind, layers[-1][0].kind) == (Kind.CONVOLUTION, Kind.PRODUCT)
-    for operator, layer in layers:
-        channels = graph.type_of(operator.outputs[0]).shape[layer.output_axis]
-        assert channels in graph.constants[operator.inputs[layer.weights]].shape
-
-
-def test_a_model_is_prepared_quantized_and_run_without_its_file(network):
-    samples = random_samples(9, network.model.inputs[0].shape)
-    ranges = calispan.estimate_ranges(calispan.record(samples, network.model))
-    network.model.path.unlink()
-    target, writer = choose_target(network.model), writer_for(network.model.format)
-    prepared = prepare(network, target.scheme)
-    graph, integer = read_graph(prepared), Decision(target.scheme)
-    operators = {op.name: integer for op in graph.operators}
-    io = dict.fromkeys(graph.inputs + graph.outputs if target.integer_tensors else (), integer)
-    recipe = Recipe("minmax", target, {name: ranges[name] for name in ranges}, operators, io)
-    content, outcome = writer.quantize(prepared, Edits(), recipe)
-    assert outcome.integer == dict.fromkeys(operators, "int8")
-    quantized, runtime = derived(network.model, content), runtime_for(network.model.format)
-    assert "already quantized" in quantized.model.refusal
-    outputs = []
-    for loaded in (network, prepared, runtime.float_view(quantized, [0], ()).loaded):
-        session = open_session(loaded, Probes())
-        session.run([samples[0]])
-        outputs += session.outputs()
-    np.testing.assert_array_equal(outputs[1], outputs[0])
-    np.testing.assert_allclose(outputs[2], outputs[0], atol=0.05 * abs(outputs[0]).max())
-
-
 @pytest.mark.parametrize("reduce", [False, True])
 def test_exposed_tensors_have_their_own_shapes(network, reduce):
     graph, tensors = read_graph(network), network.model.tensors
@@ -167,3 +104,18 @@ def test_exposed_tensors_have_their_own_shapes(network, reduce):
     session.run(random_samples(1, network.model.inputs[0].shape))
     shapes = [session.tensor(column).shape for column in range(len(tensors))]
     assert shapes == [graph.type_of(tensor.name).shape for tensor in tensors]
+
+
+@pytest.mark.parametrize("opset", [9, 13])
+@pytest.mark.parametrize(("size", "stride"), [(99_999, 1), (250_000, 13)])
+def test_a_thin_probe_gives_evenly_spread_values(opset, size, stride):
+    path = models.onnx_model(
+        Path("m.onnx"), [("Neg", ["x"], "y")], {"x": (1, None)}, {}, opset=opset
+    )
+    session = open_session(
+        with_content(calispan.load_model(path)), Probes(frozenset({0, 1}), thin=True)
+    )
+    session.run([values := np.arange(size, dtype="f4")[None]])
+    np.testing.assert_array_equal(session.tensor(0), values[0, ::stride])
+    np.testing.assert_array_equal(session.tensor(1), -values[0, ::stride])
+    np.testing.assert_array_equal(session.outputs()[0], -values)
