@@ -132,6 +132,8 @@ def quantize(
     print_line(
         f"Size: {result.size:,} bytes, {result.size / result.float_size:.0%} of the float model's."
     )
+    if result.size_note:
+        print_line(result.size_note)
     print_line(f"Speed: {result.speed:.2f} times the float model's, on one thread here.")
     kind = "held-out sample" if result.held_out else "calibration sample"
     print_line(f"The final score is from {plural(len(result.scored_samples), kind)}.")

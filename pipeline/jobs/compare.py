@@ -40,7 +40,10 @@ from calispan.tasks.datasets.dataset import Dataset, unchanged
 from calispan.tasks.datasets.variety import distinct_samples
 from calispan.tasks.formats import recipe_json
 from calispan.tasks.formats.labels import Accuracy, LabelsLike
+from calispan.tasks.graph import Graph
+from calispan.tasks.graph.lineage import Lineage
 from calispan.tasks.graph.parts import output_parts
+from calispan.tasks.graph.selections import selected_outputs
 from calispan.tasks.models.model import Model
 from calispan.tasks.storage.paths import as_path
 from calispan.tasks.support.errors import CalispanError, plural
@@ -140,7 +143,9 @@ def compare(
         where, kept = stack.enter_context(open_scheduler(scheduler, workers)), None
         dataset = without_bad_samples(dataset, where, progress)
         criteria = criteria_for(dataset, labels, metric, goal)
-        criteria = criteria._replace(parts=output_parts(graph, model.entry))
+        criteria = criteria._replace(
+            parts=output_parts(graph, model.entry, _shared(model, quantized, graph))
+        )
         with unchanged(dataset):
             distinct_samples(dataset, 2)
             if runs is not None:
@@ -171,6 +176,15 @@ def compare(
         )
         publish({x: [model_page(account, x.absolute().parent)] for x in map(as_path, paths)})
     return Comparison(len(dataset), scores, tensors, account.size, shortfalls, account)
+
+
+def _shared(model: Model, quantized: Model, graph: Graph) -> set[str] | None:
+    """The tensors that both have. Only a selection needs them."""
+    if not selected_outputs(graph, model.entry):
+        return None
+    return {tensor.name for tensor in model.tensors} & read_graph(
+        with_content(quantized)
+    ).makers.keys()
 
 
 def _measured(
@@ -211,4 +225,4 @@ def _raised(model: Model, quantized: Model, recipe: Recipe | None) -> list[Row]:
         return float_layer_rows(*(read_graph(with_content(each)) for each in (model, quantized)))
     graph = read_graph(prepare(with_content(model), recipe.target.scheme))
     known = {name: x for name, x in recipe.operators.items() if name in graph.makers}
-    return exception_rows(graph, replace(recipe, operators=known))
+    return exception_rows(Lineage(graph, graph), replace(recipe, operators=known))

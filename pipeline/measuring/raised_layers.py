@@ -1,30 +1,29 @@
 """List the operators of a quantized model that have more precision than the rest."""
 
 from calispan.tasks.graph import Graph, Kind
+from calispan.tasks.graph.costs import holds_matrix
 from calispan.tasks.graph.edits import EQUALISED
+from calispan.tasks.graph.lineage import Lineage
 from calispan.tasks.schemes.scheme import FLOAT
 from calispan.tasks.support.text_table import Row
 from calispan.tasks.targets.recipe import Reason, Recipe
 
+_USUAL = (Reason.NO_SIGNAL, Reason.NOT_SELECTED)
+_FORMLESS = (Reason.NO_INTEGER_FORM, Reason.PASSED_OVER)
 
-def exception_rows(graph: Graph, recipe: Recipe) -> list[Row]:
-    """Operators that only move values, and were never to be quantized, would be clutter."""
-    usual, formless = (
-        (Reason.NO_SIGNAL, Reason.NOT_SELECTED),
-        (Reason.NO_INTEGER_FORM, Reason.PASSED_OVER),
-    )
-    return [
-        {
-            "name": name,
-            "op_type": graph.makers[name].op_type,
-            "precision": x.scheme.name,
-            "why": x.why,
-        }
-        for name, x in recipe.operators.items()
-        if x.scheme != recipe.target.scheme
-        and x.reason not in usual
-        and (graph.makers[name].computes or x.reason not in formless)
-    ]
+
+def exception_rows(lineage: Lineage, recipe: Recipe) -> list[Row]:
+    """By the names and types of the user's own operators."""
+    graph, rows = lineage.after, dict[str, Row]()
+    for name, each in recipe.operators.items():
+        operator = graph.makers[name]
+        # Operators that only move values, and were never to be quantized, would be clutter.
+        telling = each.reason not in _USUAL and (operator.computes or each.reason not in _FORMLESS)
+        if each.scheme != recipe.target.scheme and (telling or holds_matrix(graph, operator)):
+            decided = {"precision": each.scheme.name, "why": each.why}
+            for own in lineage.forebears(name):
+                rows.setdefault(own.name, {"name": own.name, "op_type": own.op_type, **decided})
+    return list(rows.values())
 
 
 def float_layer_rows(original: Graph, quantized: Graph) -> list[Row]:

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from calispan.tasks.core.goal import Goal
 from calispan.tasks.core.scores import Scores
 from calispan.tasks.core.statistic import Arrays
 from calispan.tasks.datasets.dataset import Dataset
+from calispan.tasks.datasets.groups import Grouped
 from calispan.tasks.datasets.items import BESIDE
 from calispan.tasks.formats.labels import LabelsLike, read_labels
 from calispan.tasks.models.files import ModelFiles
@@ -40,9 +42,15 @@ def criteria_for(
     gates = goal.max_drop is not None
     if metric is not None or (labels is None and not gates):
         return Criteria((), metric, chance=partial(by_chance, metric) if metric and gates else None)
-    accuracy = read_labels(_labels(dataset, labels), dataset.source.count, dataset.source.label)
+    source = dataset.source
+    if isinstance(source, Grouped):  # Each row of a batch has its own.
+        rows = Dataset(source.rows, range(source.rows.count))
+        accuracy = read_labels(_labels(rows, labels), len(rows), source.label)
+        accuracy = replace(accuracy, classes=accuracy.classes[source.rows_of(range(source.count))])
+    else:
+        accuracy = read_labels(_labels(dataset, labels), source.count, source.label)
     classes, counts = np.unique(accuracy.classes[np.asarray(dataset.samples)], return_counts=True)
-    shares = dict(zip(classes.tolist(), counts / len(dataset), strict=True))
+    shares = dict(zip(classes.tolist(), counts / counts.sum(), strict=True))
     return Criteria((), accuracy, "accuracy", partial(accuracy.by_chance, shares))
 
 

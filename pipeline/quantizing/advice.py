@@ -23,7 +23,10 @@ def check_orders(orders: Orders, graph: Graph, trial: Trial) -> None:
             )
     for pattern, named in orders.wide.items():
         if recipe.target.wide.name not in map(outcome.integer.get, named):
-            why = recipe.operators.get(min(named), Decision(FLOAT)).why or "it is not quantized"
+            why = (
+                recipe.operators.get(min(named, default=""), Decision(FLOAT)).why
+                or "it is not quantized"
+            )
             raise CalispanError(
                 f"--keep-int16 {pattern} would have no effect: that stays in float, since {why}. "
                 "Nothing was written. Leave that flag out."
@@ -55,6 +58,8 @@ def _why_ignored(name: str, bounds: Bounds, graph: Graph, recipe: Recipe, outcom
         ):
             return ""
         return f"{maker.op_type if maker else 'its reader'} fixes that range, or takes its input's"
+    if name not in graph.types:
+        return "it was folded into its neighbour when the recipe was made"
     if name not in graph.sources and not maker:
         return "it holds weights, whose range follows from their values"
     if name in outcome.integer:

@@ -60,6 +60,7 @@ class Recorded(NamedTuple):
 class Calibrator:
     model: Model
     """The user's own file."""
+    unsimplified: ModelFiles
     prepared: ModelFiles
     graph: Graph
     where: Scheduler
@@ -73,7 +74,11 @@ class Calibrator:
         warn_about_model(feeds[0].dataset, self.prepared.model)
         if self.kept:
             pairs = list(map(self._for_any_try, feeds))
-            finish_kept(self.kept, self._as_the_users(concatenate([whole for _, whole in pairs])))
+            stored = [whole for _, whole in pairs]
+            if self.prepared is not self.unsimplified:  # Other jobs need the user's own tensors.
+                plain, wanted = replace(self, prepared=self.unsimplified), statistics_for(*METHODS)
+                stored = [plain._record(feed, wanted, "unsimplified") for feed in feeds]
+            finish_kept(self.kept, self._as_the_users(concatenate(stored)))
         else:
             pairs = [self._for_this_try(feed, statistics, hold_out) for feed in feeds]
         parts, suspects = [], []

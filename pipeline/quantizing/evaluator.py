@@ -1,6 +1,6 @@
 """The Evaluator that builds each model, and runs it in its real runtime."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -16,7 +16,7 @@ from calispan.pipeline.quantizing.trial_log import TrialLog
 from calispan.tasks.core.scores import Scores, joined
 from calispan.tasks.graph import Graph
 from calispan.tasks.graph.costs import Costs
-from calispan.tasks.graph.parts import Parts, output_parts
+from calispan.tasks.graph.parts import Parts
 from calispan.tasks.inference.rewrites import SAMPLES_TO_CHECK, agree
 from calispan.tasks.inference.sampling import sample_outputs
 from calispan.tasks.models.files import ModelFiles
@@ -34,6 +34,8 @@ class RuntimeEvaluator:
     builder: Builder
     reference: ModelFiles
     """What every score is against. It computes what the user's own file does."""
+    parts: Mapping[int, list[Parts]]
+    """What each entry point is judged by."""
     costs: Costs
     feeds: Sequence[Feed]
     criteria: Criteria
@@ -115,7 +117,8 @@ class RuntimeEvaluator:
             return False
         tuned.discard(prepared)
         self.builder.tidy()
-        return all(map(agree, wanted, found))
+        parts = (self.parts[feed.into(prepared).model.entry] for feed in few)
+        return all(agree(x, y, parts=own) for x, y, own in zip(wanted, found, parts, strict=True))
 
     @cached_property
     def _key(self) -> str:
@@ -124,10 +127,7 @@ class RuntimeEvaluator:
 
     def _scored(self, feed: Feed, models: Sequence[ModelFiles]) -> list[Scores | CalispanError]:
         reference, where = feed.into(self.reference), self.builder.where
-        entry, evidence = reference.model.entry, self.builder.evidence
-        parts: list[Parts] = evidence.once(
-            ("parts", entry), lambda: output_parts(self.graph, entry)
-        )
+        parts = self.parts[reference.model.entry]
         criteria = (self.criteria if feed is self.feeds[0] else Criteria(()))._replace(parts=parts)
         entered = list(map(feed.into, models))
         return execute(

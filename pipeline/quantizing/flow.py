@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -101,8 +102,11 @@ def make_model(
     scratch = (
         None if place.where.is_remote and stored_size(model) < MOST_BYTES // 2 else place.scratch
     )
-    prepared, graph, original = prepared_model(model, request.target.scheme, feeds, scratch)
-    orders = request.orders(graph)
+    # A recipe names every tensor that it was made with, so it gets the very same graph again.
+    kept = {*stored[0].ranges, *stored[0].operators} if stored else set(request.corrections)
+    preparing = partial(prepared_model, model, request.target.scheme, kept)
+    prepared, lineage, unsimplified, original, parts = preparing(feeds, scratch)
+    graph, orders = lineage.after, request.orders(lineage)
     shapes = {name: x.shape for name, x in sampled(prepared, feeds, open_shapes(graph)).items()}
     evidence = Evidence(graph, request.target, pinned=orders.corrections)
     builder, costs = (
@@ -111,10 +115,12 @@ def make_model(
     )
     log_of_trials = trial_log(place.kept, model, criteria, split.held_out)
     final = RuntimeEvaluator(
-        builder, original, costs, split.scoring, criteria, log_of_trials, scratch
+        builder, original, parts, costs, split.scoring, criteria, log_of_trials, scratch
     )
     _check_measure(request, final.on([some_to_score(feeds[0])]), len(feeds[0].dataset))
-    calibrator = Calibrator(model, prepared, graph, place.where, place.progress, place.kept)
+    calibrator = Calibrator(
+        model, unsimplified, prepared, graph, place.where, place.progress, place.kept
+    )
     if stored:
         recipe, ranges = followed(*stored, orders, prepared.model, graph)
         if statistics := statistics_for_steps(recipe.steps):
@@ -141,7 +147,9 @@ def make_model(
         files |= tuned_float_files(
             builder, best.recipe, split.calibration, model, request.tuned_float
         )
-    result = summarise(request, tuning, final, best, built.files, size, speed, first.dataset)
+    result = summarise(
+        request, preparing, lineage, tuning, final, best, built.files, size, speed, first.dataset
+    )
     return Made(result, files, recipe_json.encode(best.recipe, graph))
 
 

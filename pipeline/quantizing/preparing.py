@@ -1,11 +1,13 @@
 """From the user's model to the one that is recorded, and that the quantized ones are built from."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
 from calispan.pipeline.quantizing.builder import SMALL_MODEL_BYTES
 from calispan.pipeline.quantizing.feeds import Feed, sampled
+from calispan.pipeline.quantizing.simplifying import simplified
 from calispan.tasks.backends import (
     derived,
     prepare,
@@ -16,7 +18,15 @@ from calispan.tasks.backends import (
 )
 from calispan.tasks.graph import Graph
 from calispan.tasks.graph.edits import Edits
-from calispan.tasks.inference.rewrites import SAMPLES_TO_CHECK, check_same
+from calispan.tasks.graph.lineage import Lineage
+from calispan.tasks.graph.parts import Parts, output_parts
+from calispan.tasks.inference.rewrites import (
+    SAME_IN_FLOAT16,
+    SAMPLES_TO_CHECK,
+    Outputs,
+    agree,
+    check_same,
+)
 from calispan.tasks.inference.sampling import sample_outputs
 from calispan.tasks.models.files import ModelFiles
 from calispan.tasks.models.model import Model
@@ -26,25 +36,42 @@ from calispan.tasks.support.memory import release_memory
 
 class Prepared(NamedTuple):
     files: ModelFiles
-    graph: Graph
+    lineage: Lineage
+    """From the graph of `unsimplified` to that of `files`."""
+    unsimplified: ModelFiles
     original: ModelFiles
     """The user's own operators, wherever their weights now are."""
+    parts: Mapping[int, list[Parts]]
+    """What each entry point is judged by."""
 
 
 def prepared_model(
-    model: Model, scheme: Scheme, feeds: Sequence[Feed], scratch: Path | None
+    model: Model, scheme: Scheme, kept: Collection[str], feeds: Sequence[Feed], scratch: Path | None
 ) -> Prepared:
-    """A large model's weights move to the `scratch` folder, if there is one."""
+    """The `kept` tensors are not simplified away. Large weights move to `scratch`, if any."""
     original = with_content(model)
     if scratch and original.size > SMALL_MODEL_BYTES:
         original = working_copy(original, scratch)
         release_memory()
-    files, graph = _with_plain_weights(prepare(original, scheme), feeds)
-    for feed in (x.some(SAMPLES_TO_CHECK) for x in feeds if files is not original):
-        check_same(
-            original, *(sample_outputs(feed.into(x), feed.dataset) for x in (original, files))
+    plain, graph = _with_plain_weights(prepare(original, scheme), feeds)
+    few = {feed.into(original).model.entry: feed.some(SAMPLES_TO_CHECK) for feed in feeds}
+    known = {tensor.name for tensor in model.tensors}
+    parts = {entry: output_parts(graph, entry, known) for entry in few}
+
+    @cache
+    def outputs(files: ModelFiles, entry: int) -> Outputs:
+        return sample_outputs(few[entry].into(files), few[entry].dataset)
+
+    def is_same(files: ModelFiles) -> bool:
+        return all(
+            agree(outputs(original, x), outputs(files, x), SAME_IN_FLOAT16, parts[x]) for x in few
         )
-    return Prepared(files, graph, original)
+
+    judged = {each.output for own in parts.values() for each in own}
+    files, simple = simplified((plain, graph), {*kept, *judged}, is_same)
+    for entry in few if files is not original else ():
+        check_same(original, outputs(original, entry), outputs(files, entry), parts[entry])
+    return Prepared(files, Lineage(graph, simple), plain, original, parts)
 
 
 def _with_plain_weights(files: ModelFiles, feeds: Sequence[Feed]) -> tuple[ModelFiles, Graph]:

@@ -7,7 +7,7 @@ from pathlib import Path
 from calispan.tasks.backends import read_graph, with_content
 from calispan.tasks.core.goal import Goal
 from calispan.tasks.core.selection import find_tensor
-from calispan.tasks.graph import Graph
+from calispan.tasks.graph.lineage import Lineage
 from calispan.tasks.graph.tensors import TensorKey
 from calispan.tasks.methods import METHODS, ClippingOptions, Method, owners_of
 from calispan.tasks.methods.candidates import method_for
@@ -55,14 +55,16 @@ class Request:
                 "--integer-only and --keep-float contradict each other. Use --keep-int16 instead."
             )
 
-    def orders(self, graph: Graph) -> Orders:
-        """With each pattern matched against the prepared model."""
+    def orders(self, lineage: Lineage) -> Orders:
+        """Each pattern is matched against the user's operators, and applies to their heirs."""
         named = self.keep_int16 or self.keep_float
         keys = {str(key): name for key, name in prepared_names(self.model).items()} if named else {}
-        wide = {x: matching(graph, [x], keys, "--keep-int16") for x in self.keep_int16}
-        return Orders(
-            self.corrections, matching(graph, self.keep_float, keys, "--keep-float"), wide, self.io
-        )
+
+        def matched(flag: str, *patterns: str) -> set[str]:
+            return lineage.heirs(matching(lineage.before, patterns, keys, flag))
+
+        wide = {pattern: matched("--keep-int16", pattern) for pattern in self.keep_int16}
+        return Orders(self.corrections, matched("--keep-float", *self.keep_float), wide, self.io)
 
 
 def named_method(method: str, dtype: str, options: ClippingOptions) -> Method | None:

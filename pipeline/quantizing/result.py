@@ -1,6 +1,6 @@
 """Quantization: what `quantize` made, and how good it is."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -8,9 +8,10 @@ from typing import Any
 
 from calispan.pipeline.execution.schedulers import open_scheduler
 from calispan.pipeline.measuring.raised_layers import exception_rows
+from calispan.pipeline.measuring.sizes import why_so_large
 from calispan.pipeline.quantizing.evaluator import RuntimeEvaluator
 from calispan.pipeline.quantizing.feeds import Feed, ranked_tensors
-from calispan.pipeline.quantizing.preparing import prepared_model
+from calispan.pipeline.quantizing.preparing import Prepared
 from calispan.pipeline.quantizing.request import Request, prepared_names
 from calispan.pipeline.report.account import Account, activations, target_flags
 from calispan.pipeline.report.model_charts import ModelPlots
@@ -29,9 +30,10 @@ from calispan.tasks.core.scores import Scores
 from calispan.tasks.datasets.dataset import Dataset
 from calispan.tasks.graph import Graph
 from calispan.tasks.graph.edits import EQUALISED, Edits
+from calispan.tasks.graph.lineage import Lineage
 from calispan.tasks.models.files import ModelFiles
 from calispan.tasks.models.model import Model
-from calispan.tasks.schemes.scheme import FLOAT, Scheme
+from calispan.tasks.schemes.scheme import FLOAT
 from calispan.tasks.search.evaluator import Trial, score_one
 from calispan.tasks.search.tuning import Tuning
 from calispan.tasks.storage.scratch import Scratch
@@ -40,6 +42,7 @@ from calispan.tasks.support.text_table import Row, html_table, text_table
 from calispan.tasks.targets.recipe import Recipe
 
 _SAMPLES_FOR_DEPTH = 32
+Preparing = Callable[[Sequence[Feed], Path], Prepared]
 
 
 @dataclass(frozen=True, repr=False)
@@ -67,6 +70,8 @@ class Quantization(ModelPlots):
     """What each step of `auto` gained, and whether it was kept."""
     speed: float
     """As a multiple of the float model's, on one thread of this machine."""
+    size_note: str
+    """Why the file is hardly smaller than the float model's, if it is."""
     _account: Account = field(compare=False)
 
     @property
@@ -83,7 +88,8 @@ class Quantization(ModelPlots):
             "method": self.method,
             **self.scores.to_dict(),
             **{
-                name: getattr(self, name) for name in (*plain, "io", "exceptions", "steps", "speed")
+                name: getattr(self, name)
+                for name in (*plain, "io", "exceptions", "steps", "speed", "size_note")
             },
             "candidates": self.rows(),
             "scored_samples": list(self.scored_samples),
@@ -101,6 +107,8 @@ class Quantization(ModelPlots):
 
 def summarise(
     request: Request,
+    preparing: Preparing,
+    lineage: Lineage,
     tuning: Tuning,
     final: RuntimeEvaluator,
     best: Trial,
@@ -123,6 +131,9 @@ def summarise(
     ]
     edits = final.builder.float_edits(recipe)
     costs = final.costs.with_rotations(final.graph, edits.inputs)
+    weights, float_size = costs.weight_share(outcome.integer), stored_size(model)
+    stored = sum(count for count, _ in costs.weights.values())
+    size_note = why_so_large(size, float_size, stored, weights)
     gains = (tuning.gains or recipe.steps).items()
     account = Account(
         model,
@@ -132,19 +143,20 @@ def summarise(
         given.samples,
         scores,
         size=size,
-        float_size=stored_size(model),
+        float_size=float_size,
+        size_note=size_note,
         measure_speed=partial(float, speed),
         measure_tensors=partial(
             _rank_again,
             model,
-            recipe.target.scheme,
+            preparing,
             edits,
             few,
             quantized,
             request.output.absolute(),
         ),
         steps=[{"step": x, "gain_db": gain, "kept": x in recipe.steps} for x, gain in gains],
-        exceptions=exception_rows(final.graph, recipe),
+        exceptions=exception_rows(lineage, recipe),
         target_flags=target_flags(recipe, request.io),
         can_be_finer=bool(recipe.target.fallbacks),
     )
@@ -157,19 +169,20 @@ def summarise(
         recipe.held_out,
         account.size,
         account.float_size,
-        integer_weights=costs.weight_share(outcome.integer),
-        integer_multiply_adds=costs.multiply_add_share(outcome.integer),
+        integer_weights=weights,
+        integer_multiply_adds=costs.multiply_add_share(outcome.computing),
         io=_io_rows(final.graph, recipe, outcome),
         exceptions=list(account.exceptions),
         steps=list(account.steps or ()),
         speed=speed,
+        size_note=size_note,
         _account=account,
     )
 
 
 def _rank_again(
     model: Model,
-    scheme: Scheme,
+    preparing: Preparing,
     edits: Edits,
     feeds: Sequence[Feed],
     quantized: ModelFiles,
@@ -182,14 +195,15 @@ def _rank_again(
     if quantized.model.scratch and not quantized.model.scratch.exists():
         quantized = with_content(overriding(load_model(output), model.overridden))
     with Scratch() as scratch, open_scheduler("sync", 1) as where:
-        exact = prepared_model(model, scheme, feeds, scratch.folder).files
+        exact = preparing(feeds, scratch.folder).files
         if edits.layers:
             exact = derived(exact.model, writer_for(model.format).edit(exact, edits))
         rows = activations(ranked_tensors(exact, quantized, feeds, where), read_graph(exact))
         named = [{**row, "name": row["name"].removesuffix(EQUALISED)} for row in rows]
     # Preparing a model moves its operators, and a reader knows them by the keys of their own file.
-    keys = {name: str(key) for key, name in prepared_names(model).items()}
-    return [{**row, "key": keys[row["name"]]} for row in named if row["name"] in keys]
+    names = prepared_names(model)
+    own = {names[t.key]: {"key": str(t.key), "op_type": t.op_type} for t in model.tensors}
+    return [row | own[row["name"]] for row in named if row["name"] in own]
 
 
 def _io_rows(graph: Graph, recipe: Recipe, outcome: Outcome) -> list[Row]:

@@ -42,6 +42,7 @@ class Account:
     """None if the recipe is not known."""
     exceptions: Sequence[Row]
     shortfalls: Sequence[str] = ()
+    size_note: str = ""
     target_flags: Sequence[str] = ()
     """Those that fit the model to its hardware, which another try must keep."""
     can_be_finer: bool = True

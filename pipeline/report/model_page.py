@@ -71,6 +71,7 @@ def _findings(account: Account, home: Path) -> Iterator[Finding]:
     share = account.size / account.float_size
     size = f"It has {account.size:,} bytes, {share:.0%} of the float model's,"
     speed = f"and runs at {account.speed:.2f} times its speed on this machine."
+    speed = f"{speed} {account.size_note}".strip()
     if account.speed < SLOWER:
         advice = "Time it on the hardware that it is for."
         yield finding("note", "cost", "It is slower than float here.", size, speed, advice)

@@ -14,7 +14,7 @@ from calispan.tasks.graph.edits import Edits
 from calispan.tasks.models.files import ModelFiles, Pieces
 from calispan.tasks.models.model import Model
 from calispan.tasks.schemes.format import Grid
-from calispan.tasks.schemes.scheme import Scheme
+from calispan.tasks.schemes.scheme import WEIGHTS_ONLY, Scheme
 from calispan.tasks.targets.recipe import Recipe
 from calispan.tasks.targets.target import Target
 
@@ -97,6 +97,11 @@ class Outcome(NamedTuple):
     floats: Collection[str] = ()
     """The types of the operators in the file that touch a float, other than at a float end."""
 
+    @property
+    def computing(self) -> set[str]:
+        """The `integer` operators, without those that only store their weights so."""
+        return {name for name, kind in self.integer.items() if kind != WEIGHTS_ONLY}
+
 
 class Reader(Protocol):
     def describe(self, path: Path, content: bytes) -> Model: ...
@@ -126,12 +131,19 @@ class Writer(Protocol):
     NEEDS: tuple[str, str]
     """The package that quantizing needs, and the extra that brings it."""
     HOLDS_THE_GIL: bool
+    SIMPLIFICATIONS: tuple[str, ...]
+    """The names of its rules, in the order that they apply."""
 
     def moved(self, files: ModelFiles, scratch: Path) -> bytes | None:
         """The same model with its large weights in that folder, if the format can have them so."""
 
     def prepare(self, files: ModelFiles, scheme: Scheme) -> bytes:
         """The same float model, in a form that the quantizer gets right."""
+
+    def simplify(
+        self, prepared: ModelFiles, rules: Collection[str], kept: Collection[str]
+    ) -> bytes | None:
+        """None if no rule applies. The `kept` tensors stay, and no name changes its values."""
 
     def edit(self, prepared: ModelFiles, edits: Edits) -> bytes: ...
 

@@ -7,6 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from calispan.tasks.core.minmax import FLT_MAX
+from calispan.tasks.core.selected_rows import matched_share
+from calispan.tasks.graph.selections import Selection
 
 
 class Difference(NamedTuple):
@@ -23,7 +25,11 @@ class Difference(NamedTuple):
     stays_whole: bool = False
 
 
-def difference(wanted: NDArray[Any], found: NDArray[Any]) -> Difference:
+def difference(
+    wanted: NDArray[Any], found: NDArray[Any], selection: Selection | None = None
+) -> Difference:
+    if selection:
+        return Difference(agreement=matched_share(wanted, found, selection))
     misshapen = wanted.shape != found.shape
     if wanted.dtype.kind != "f":  # Classes or indices, whose distance means nothing.
         same = not misshapen and wanted.size and np.mean(wanted == found)

@@ -39,6 +39,8 @@ class Goal:
             return self.min_sqnr
         if not self.sound:
             return -math.inf
+        if part.selected:
+            return RUINED_DB if self.min_sqnr is None else min(RUINED_DB, self.min_sqnr)
         if self.min_sqnr is not None:
             lowest = min(RUINED_DB, self.min_sqnr)
             return min(POOR_PART_DB, max(self.min_sqnr - (POOR_OUTPUT_DB - POOR_PART_DB), lowest))

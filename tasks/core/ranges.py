@@ -17,8 +17,8 @@ from calispan.tasks.support.text_table import html_table, number, text_table
 if TYPE_CHECKING:
     import pandas
 
-# Too wide for any network; or far wider than the rest of this one, as an attention mask is.
-_ABSURD_WIDTH, _SUSPECT_WIDTH, _TIMES_TYPICAL = 1e6, 1e4, 500
+# Too wide for any network; or far wider than the rest of this one and below zero, as a mask is.
+ABSURD_WIDTH, _SUSPECT_WIDTH, _TIMES_TYPICAL = 1e6, 1e4, 500
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -46,13 +46,14 @@ class Ranges:
             width = self.maxima.astype(float) - self.minima
         ordinary = width[self.usable & (width > 0)]
         typical = np.median(ordinary) if len(ordinary) else np.inf
-        too_wide = min(_ABSURD_WIDTH, max(_SUSPECT_WIDTH, _TIMES_TYPICAL * typical))
+        one_sided = self.maxima.astype(float) * _TIMES_TYPICAL <= -self.minima
+        suspect = one_sided & (width >= max(_SUSPECT_WIDTH, _TIMES_TYPICAL * typical))
         cases = {
             "unobserved": np.isnan(self.minima),
             "infinite": np.isinf(self.minima) | np.isinf(self.maxima),
             "inverted": width < 0,
             "zero-width": width == 0,
-            "absurdly wide": width >= too_wide,
+            "absurdly wide": suspect | (width >= ABSURD_WIDTH),
         }
         return list(np.select(list(cases.values()), list(cases), "").tolist())
 

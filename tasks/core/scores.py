@@ -35,6 +35,8 @@ class PartScore(NamedTuple):
     signal: float = 0.0
     agreement: float | None = None
     """For classes, counts or indices. Half of the share that differs stands for their noise."""
+    selected: bool = False
+    """Whether the tensors that go into its selection are judged in its place."""
 
     @property
     def sqnr_db(self) -> float:
@@ -116,6 +118,12 @@ class Scores:
         return sorted((part for part in self.parts if part.ruined), key=lambda part: -part.noise)
 
     @property
+    def rows_match(self) -> float | None:
+        """The share of selected rows that both models give, for the worst such output."""
+        shares = (row.get("rows_match") for row in self.outputs)
+        return min((share for share in shares if share is not None), default=None)
+
+    @property
     def poor_parts(self) -> list[PartScore]:
         """Of the float outputs, worst first."""
         return [part for part in self._of_floats() if part.sqnr_db < POOR_PART_DB]
@@ -140,6 +148,7 @@ class Scores:
     def __str__(self) -> str:
         forms = {"SQNR {:.1f} dB": self.sqnr_db, "cosine {:.4f}": self.cosine}
         forms["top-1 agreement {:.1%}"] = self.top1
+        forms["selected rows match {:.1%}"] = self.rows_match
         words = [form.format(x) for form, x in forms.items() if x is not None]
         return ", ".join([*words, *([str(self.metric)] if self.metric else [])]) or "no signal"
 
@@ -195,6 +204,9 @@ def score(
                 "worst_part_db": worst.sqnr_db if worst else None,
             }
         )
+    reordered = [bool(x.selection and x.selection.reorders) for x in layouts]
+    for row, matched in zip(outputs, reordered, strict=True) if any(reordered) else ():
+        row |= {"top1": None, "rows_match": row["top1"]} if matched else {"rows_match": None}
     return replace(_over_outputs(outputs, ratios, parts, metric), by_sample=_by_sample(errors))
 
 
@@ -248,7 +260,8 @@ def _part_scores(
         return
     if not count[0] and (agreement := _mean(errors[:, 3])) is not None:  # Classes or indices.
         fault = f"agrees only {agreement:.0%} of the time" if agreement < _FEWEST_AGREEING else ""
-        yield PartScore(layout.output, "whole", (1 - agreement) / 2, fault, agreement=agreement)
+        part = PartScore(layout.output, "whole", (1 - agreement) / 2, fault, agreement=agreement)
+        yield part._replace(selected=bool(layout.selection and layout.selection.sources))
     channels = sums[:, 1 + len(layout.pieces) :, 3]
     steady = (channels == channels[0]).all()  # An axis whose length varies holds no channels.
     with np.errstate(all="ignore"):  # The delta method, for the logarithm of a ratio of sums.

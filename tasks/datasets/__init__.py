@@ -14,6 +14,7 @@ from calispan.tasks.datasets.batches import holds_batches
 from calispan.tasks.datasets.dataset import Dataset
 from calispan.tasks.datasets.detect import check_no_group, is_array, open_source
 from calispan.tasks.datasets.files import FileSource
+from calispan.tasks.datasets.groups import fixed_batch
 from calispan.tasks.datasets.images import Preprocessing
 from calispan.tasks.datasets.one_hdf5 import OneHdf5Source
 from calispan.tasks.datasets.python_data import open_python_data
@@ -113,7 +114,9 @@ def open_dataset(
     arguments += ("--sparse",) * (sparse and bool(arguments))
     dataset = Dataset(source, range(source.count), skip_bad=skip_bad, arguments=arguments)
     # Files wait for the choice, since the first may be left out. Batches are split before it.
-    if isinstance(source, FileSource) and not holds_batches(source, loaded):
+    if isinstance(source, FileSource) and not (
+        fixed_batch(loaded) or holds_batches(source, loaded)
+    ):
         return _chosen(dataset, limit, exclude).for_model(loaded)
     dataset = _chosen(dataset.for_model(loaded), limit, exclude)
     if not skip_bad:

@@ -14,12 +14,13 @@ from calispan.tasks.backends import overriding
 from calispan.tasks.core.pack import pack
 from calispan.tasks.datasets.batches import unbatched
 from calispan.tasks.datasets.conform import MismatchError, check_typed, decode_raw
+from calispan.tasks.datasets.groups import Grouped, fixed_batch, for_one_row, grouped
 from calispan.tasks.datasets.images import ImageDecoder
 from calispan.tasks.datasets.python_data import ItemSource
 from calispan.tasks.datasets.source import Sample, Source
 from calispan.tasks.graph.tensors import InputSpec
 from calispan.tasks.models.model import Model
-from calispan.tasks.support.errors import BadSampleError, CalispanError, ResourceError, plural
+from calispan.tasks.support.errors import BadSampleError, CalispanError, ResourceError, log, plural
 from calispan.tasks.support.text_table import html_table
 
 # A batch of this size stays in the cache, and keeps memory independent of the chunk size.
@@ -98,13 +99,35 @@ class Dataset:
 
     def for_model(self, model: Model | None) -> "Dataset":
         model = model and overriding(model, self.source.fed(model))
+        return (model and self._in_groups(model)) or self._as_it_is(model)
+
+    def _in_groups(self, model: Model) -> "Dataset | None":
+        """If it holds single samples, and the model takes batches of a fixed size."""
+        if not fixed_batch(model) or self.raw or isinstance(self.source, Grouped):
+            return None
+        with suppress(CalispanError):
+            self._as_it_is(model).read(self.samples[0])
+            return None
+        with suppress(CalispanError, RuntimeError, ValueError):
+            rows = self._as_it_is(for_one_row(model))
+            rows.read(rows.samples[0])
+            if len(rows) == rows.source.count and (source := grouped(rows.source, model)):
+                log.info(
+                    f"{model.label} takes batches of {source.size}, so each counts as one sample."
+                )
+                return replace(rows, source=source, samples=range(source.count))._as_it_is(model)
+        return None
+
+    def _as_it_is(self, model: Model | None) -> "Dataset":
         source = self._fitted(model)
-        if source.inputs != self.source.inputs or not self.model_inputs:
+        if not isinstance(source, Grouped) and (
+            source.inputs != self.source.inputs or not self.model_inputs
+        ):
             source = unbatched(source, model, isinstance(source, ItemSource))
         if source.count != self.source.count:  # Batches were split into samples.
             if len(self) != self.source.count:
                 raise CalispanError(f"{source.label}: holds batches. Open it with its model.")
-            return replace(self, source=source, samples=range(source.count)).for_model(model)
+            return replace(self, source=source, samples=range(source.count))._as_it_is(model)
         if model is None:
             return replace(self, source=source)
         if len(source.inputs) != len(model.inputs):

@@ -23,9 +23,16 @@ class Accuracy:
 
     label: str
     classes: NDArray[np.int64]
+    """For each sample; or for each of its rows, where a model takes batches of a fixed size."""
 
     def __call__(self, sample: int, outputs: list[NDArray[Any]]) -> float:
-        scores, wanted = outputs[0], self.classes[sample]
+        rows = zip(self._rows(outputs[0]), np.ravel(self.classes[sample]), strict=True)
+        return float(np.mean([self._is_right(sample, *row) for row in rows]))
+
+    def _rows(self, scores: NDArray[Any]) -> list[NDArray[Any]]:
+        return np.split(scores, self.classes.shape[1]) if self.classes.ndim > 1 else [scores]
+
+    def _is_right(self, sample: int, scores: NDArray[Any], wanted: int) -> float:
         if scores.size == 1 and scores.dtype.kind != "f":
             return float(scores.item() == wanted)
         if scores.size < 2 or scores.size != max(scores.shape):
@@ -44,7 +51,7 @@ class Accuracy:
         self, shares: Mapping[int, float], _sample: int, outputs: list[NDArray[Any]]
     ) -> float:
         """How often the class that it picks is the label of any sample."""
-        scores = outputs[0]
+        scores = self._rows(outputs[0])[0]
         if len(shares) == 1:  # Then no order of the labels could be wrong.
             return 1 / max(2, scores.size)
         return shares.get(int(scores.item() if scores.size == 1 else scores.argmax()), 0.0)

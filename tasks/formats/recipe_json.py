@@ -157,7 +157,8 @@ def _decode(document: _Document, model: Model) -> Recipe:
 
 
 def _decision(row: _End | _Tensor, key: str, target: Target) -> Decision:
-    name, choices = getattr(row, key).strip().lower(), (*DTYPES, FLOAT.name)
+    hybrids = [each.name for each in target.hybrids if isinstance(row, _Tensor)]
+    name, choices = getattr(row, key).strip().lower(), (*DTYPES, *hybrids, FLOAT.name)
     if name not in choices:
         raise ValueError(
             f'\'{row.name}\' has "{name}" as "{key}", which must be one of {listing(choices)}'

@@ -24,6 +24,8 @@ class Kind(Enum):
     CONVOLUTION = auto()
     PRODUCT = auto()
     """A matrix product."""
+    ATTENTION = auto()
+    """Both products of an attention layer, with the softmax between them. It has no weights."""
     LOOKUP = auto()
     NORM = auto()
     ADD = auto()
@@ -123,6 +125,10 @@ class Operator:
     clamps: bool = False
     """Whether an activation that does not commute with scaling, such as ReLU6, is fused into it."""
     subgraph: int = 0
+    activates: bool = False
+    """Whether any activation is."""
+    epsilon: float = 0.0
+    """Of a batch norm."""
 
     @property
     def name(self) -> str:
@@ -206,7 +212,7 @@ class Graph:
     @cached_property
     def has_attention(self) -> bool:
         """Whether two activations are multiplied as matrices, as in a transformer."""
-        products = (op for op in self.operators if op.kind is Kind.PRODUCT)
+        products = (op for op in self.operators if op.kind in (Kind.PRODUCT, Kind.ATTENTION))
         return any(not self.layer(op) and op.name not in self.fixed for op in products)
 
     def layer(self, operator: Operator) -> Layer | None:

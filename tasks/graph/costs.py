@@ -37,10 +37,21 @@ class Costs:
         return chosen / total if total else None
 
 
+def holds_matrix(graph: Graph, operator: Operator) -> bool:
+    """Whether it has weights beyond a vector, such as a norm's or a bias."""
+    given = (x for i, x in enumerate(operator.inputs) if i not in operator.controls)
+    shapes = (graph.type_of(x).shape or () for x in graph.floats(given) if x in graph.constants)
+    return operator.kind is not Kind.CALL and any(sum(n != 1 for n in x) > 1 for x in shapes)
+
+
 def open_shapes(graph: Graph) -> set[str]:
     """The tensors whose size counts, and that only a run can tell. A free batch size is 1."""
     products = (op for op in graph.operators if op.kind in (Kind.CONVOLUTION, Kind.PRODUCT))
-    shapes = {x: graph.type_of(x).shape for op in products for x in (op.inputs[0], op.name)}
+    names = [name for op in products for name in (op.inputs[0], op.name)]
+    for operator in graph.operators:
+        if operator.kind is Kind.ATTENTION or holds_matrix(graph, operator):
+            names += [x for x in graph.floats(operator.inputs) if x not in graph.fixed]
+    shapes = {name: graph.type_of(name).shape for name in names}
     return {name for name, shape in shapes.items() if shape is None or None in shape[1:]}
 
 
@@ -72,12 +83,29 @@ def _multiply_adds(graph: Graph, operator: Operator, seen: Mapping[str, Shape]) 
             return math.prod(output) * math.prod(weights[-2:]) // channels
         side, axis = (data, layer.input_axis) if operator.spreads else (output, layer.output_axis)
         return math.prod(side) // side[min(axis, len(side) - 1)] * math.prod(weights)
+    if operator.kind is Kind.ATTENTION:
+        queries, keys = (shape(name) for name in operator.inputs[:2])
+        return 2 * math.prod(queries) * keys[-2:][0]
     if operator.kind in (Kind.RECURRENT, Kind.OTHER) and operator.name not in graph.fixed:
-        # It uses each of its matrices at least once.
-        matrices = map(shape, graph.floats(x for x in operator.inputs if x in graph.fixed))
-        widest = max(
-            (math.prod(shape(x)) for x in operator.inputs if x not in graph.fixed), default=0
-        )
-        sizes = (math.prod(each) for each in matrices if sum(n > 1 for n in each) > 1)
-        return sum(size for size in sizes if size > widest or operator.kind is Kind.RECURRENT)
+        given = (shape(x) for x in graph.floats(operator.inputs) if x not in graph.fixed)
+        widest = max(given, key=math.prod, default=[1])
+        matrices = (shape(x) for x in graph.floats(operator.inputs) if x in graph.fixed)
+        recurs = operator.kind is Kind.RECURRENT
+        return sum(_uses(x, widest, recurs) * math.prod(x) for x in matrices)
     return 0
+
+
+def _uses(weights: list[int], data: list[int], recurs: bool) -> int:
+    """How often an operator that is not known applies a constant, if that is a matrix at all."""
+    rows = math.prod(data[:-1])
+    if sum(length > 1 for length in weights) < 2:
+        return 0
+    if recurs:
+        return rows
+    if weights[-2:] == data[-2:] and math.prod(weights) <= math.prod(data):  # Value by value.
+        return 0
+    if len(data) > 1 and data[-1] in weights:
+        return rows
+    if len(weights) == len(data) > 2 and not data[1] % weights[1]:  # As a convolution does.
+        return math.prod(data) // data[1]
+    return int(math.prod(weights) > math.prod(data))

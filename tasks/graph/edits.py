@@ -18,6 +18,10 @@ class LayerEdit(NamedTuple):
     """The new one, with an entry for each output channel, whether or not there was one before."""
     quantized: QuantizedWeight | None = None
     """The new weights as integers, for a writer to store as they are."""
+    absorbed: tuple[str, ...] = ()
+    """The operators after it whose work it now does, in order. It takes the last one's place."""
+    source: str = ""
+    """The tensor that it reads instead of its input, if it now does the work in between."""
 
 
 class InputEdit(NamedTuple):

@@ -4,7 +4,7 @@ They are the whole output, each piece that was concatenated into it, and each ch
 are few. A softmax's probabilities are one part: that of a rare class is rightly near zero.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from calispan.tasks.graph import Graph, Kind, Operator, Shape
 from calispan.tasks.graph.channel_axes import channel_axes
+from calispan.tasks.graph.selections import Selection, selected_outputs
 from calispan.tasks.graph.whole_numbers import may_be_whole
 
 MOST_CHANNELS = 64
@@ -50,6 +51,8 @@ class Parts:
     bounded: bool = False
     """Whether it holds only probabilities, of which none can be huge."""
     may_be_whole: bool = False
+    selection: Selection | None = None
+    """What picks its rows, if anything. It is then only matched, and has no parts."""
 
     @cached_property
     def labels(self) -> list[str]:
@@ -77,9 +80,21 @@ class Parts:
         return [part.ravel() for part in found]
 
 
-def output_parts(graph: Graph, entry: int = 0) -> list[Parts]:
+def output_parts(graph: Graph, entry: int = 0, known: Collection[str] | None = None) -> list[Parts]:
+    """For each output, and then for each other tensor that goes into a selection.
+
+    `known` has the tensors that can be read in both models, if not all can.
+    """
     axes, whole, found = channel_axes(graph), may_be_whole(graph), []
-    for output in graph.scopes[entry].outputs:
+    outputs, selections = graph.scopes[entry].outputs, selected_outputs(graph, entry)
+    for name, each in selections.items():
+        if known is not None and not set(known) >= set(each.sources):
+            selections[name] = each._replace(sources=())
+    inner = {x: None for each in selections.values() for x in each.sources if x not in outputs}
+    for output in (*outputs, *inner):
+        if selection := selections.get(output):
+            found.append(Parts(output, -1, (), (True,), _Source(output, None), selection=selection))
+            continue
         leaves: list[str] = []
         root = _trace(graph, output, leaves)
         makers = [_last_to_compute(graph, name) for name in leaves]

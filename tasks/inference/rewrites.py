@@ -7,13 +7,14 @@ import numpy as np
 
 from calispan.tasks.backends import read_graph
 from calispan.tasks.core.differences import difference
+from calispan.tasks.graph.parts import Parts
 from calispan.tasks.inference.sampling import as_array
 from calispan.tasks.inference.viewer import Viewer
 from calispan.tasks.models.files import ModelFiles
 from calispan.tasks.support.errors import CalispanError
 
 # Float arithmetic in another order differs by far less than these, and int8 by more.
-SAME_FUNCTION_NOISE, _SAME_IN_FLOAT16 = 1e-6, 1e-4
+SAME_FUNCTION_NOISE, SAME_IN_FLOAT16 = 1e-6, 1e-4
 SAMPLES_TO_CHECK = 4
 _RANDOM = ("random", "bernoulli", "multinomial")
 _FREE_LENGTH = 32
@@ -22,8 +23,12 @@ Outputs = Sequence[Sequence[Any]]
 """Samples by outputs."""
 
 
-def agree(wanted: Outputs, found: Outputs, noise: float = SAME_FUNCTION_NOISE) -> bool:
-    errors = [list(map(difference, *pair)) for pair in zip(wanted, found, strict=True)]
+def agree(
+    wanted: Outputs, found: Outputs, noise: float = SAME_FUNCTION_NOISE, parts: Sequence[Parts] = ()
+) -> bool:
+    """With the outputs' `parts`, selected rows may change places."""
+    selections = [x.selection for x in parts] or [None] * len(wanted[0])
+    errors = [list(map(difference, *pair, selections)) for pair in zip(wanted, found, strict=True)]
     return not any(
         any(x.misshapen for x in output)
         or sum(x.noise for x in output) > noise * sum(x.signal for x in output)
@@ -32,8 +37,10 @@ def agree(wanted: Outputs, found: Outputs, noise: float = SAME_FUNCTION_NOISE) -
     )
 
 
-def check_same(original: ModelFiles, wanted: Outputs, found: Outputs) -> None:
-    if not agree(wanted, found, _SAME_IN_FLOAT16):
+def check_same(
+    original: ModelFiles, wanted: Outputs, found: Outputs, parts: Sequence[Parts] = ()
+) -> None:
+    if not agree(wanted, found, SAME_IN_FLOAT16, parts):
         operators = read_graph(original).operators
         if not any(op.op_type.lower().startswith(_RANDOM) for op in operators):
             raise CalispanError(

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Sequence
 from typing import Any, Self
 
+import numpy as np
 from numpy.typing import NDArray
 
 from calispan.tasks.backends import runtime_for
@@ -55,10 +56,12 @@ class Runner:
             self._viewer.run(inputs)
         return self
 
-    def outputs(self) -> list[NDArray[Any]]:
+    def outputs(self, more: Sequence[str] = ()) -> list[NDArray[Any]]:
+        """The model's own, and then these tensors. One that it lacks is empty."""
         assert self._viewer
         found = self._viewer.outputs()
-        return [as_array(found[position]) for position in self._outputs]
+        inner = (self.tensor(name).copy() if self.saw(name) else np.zeros(0) for name in more)
+        return [*(as_array(found[position]) for position in self._outputs), *inner]
 
     def saw(self, name: str) -> bool:
         return bool(self._viewer and name in self.columns and self._viewer.saw(self.columns[name]))

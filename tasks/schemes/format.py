@@ -21,6 +21,8 @@ class Granularity(Enum):
 
     TENSOR = "tensor"
     CHANNEL = "channel"
+    RUN = "run"
+    """The values of one run. The kernel finds their range itself."""
 
 
 class Grid(NamedTuple):

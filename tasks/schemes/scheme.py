@@ -10,6 +10,10 @@ WEIGHTS_8, WEIGHTS_7 = (Format(x, symmetric=True, granularity=Granularity.CHANNE
 ONES_UINT8 = Format(8, signed=False, like_one=True)
 
 
+DYNAMIC_INT8 = Format(8, signed=False, granularity=Granularity.RUN)
+DYNAMIC, WEIGHTS_ONLY = "dynamic", "weights"
+
+
 class Scheme(NamedTuple):
     """None stands for floats."""
 
@@ -18,8 +22,15 @@ class Scheme(NamedTuple):
 
     @property
     def name(self) -> str:
-        """What users call it: the type of its activations."""
+        """What users call it: as a rule, the type of its activations."""
+        if self.is_hybrid:
+            return DYNAMIC if self.activations else WEIGHTS_ONLY
         return self.activations.dtype if self.activations else "float32"
+
+    @property
+    def is_hybrid(self) -> bool:
+        """Whether it has integer weights, but takes and gives floats. It needs no range."""
+        return bool(self.weights) and self.activations in (None, DYNAMIC_INT8)
 
 
 FLOAT = Scheme()

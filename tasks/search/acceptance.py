@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from calispan.tasks.core.goal import Goal
 from calispan.tasks.graph import Graph, Kind, Operator
-from calispan.tasks.schemes.scheme import FLOAT
+from calispan.tasks.schemes.scheme import FLOAT, Scheme
 from calispan.tasks.search.evaluator import Evaluator, Trial
 from calispan.tasks.support.errors import CheckFailedError, listing
 from calispan.tasks.targets.recipe import Decision, Reason
@@ -28,8 +28,12 @@ def accepted(
         recipe.deciding(Decision(FLOAT, Reason.PASSED_OVER), passed_over),
         evaluator.graph,
     )
+    for name in outcome.integer.keys() - outcome.computing:  # It may lack a dynamic kernel.
+        stored = recipe.operators[name]._replace(scheme=Scheme(recipe.scheme(name).weights))
+        recipe = recipe.deciding(stored, [name])
     if not recipe.target.allows_float:
-        decisions = recipe.deciding(Decision(FLOAT, Reason.DYNAMIC), outcome.dynamic).operators
+        hybrid = {*outcome.dynamic, *recipe.integer - recipe.static}
+        decisions = recipe.deciding(Decision(FLOAT, Reason.DYNAMIC), sorted(hybrid)).operators
         floats = {
             x: y
             for x, y in decisions.items()
@@ -66,7 +70,7 @@ def accepted(
 def has_integer_layer(evaluator: Evaluator, trial: Trial, or_as_asked: bool = False) -> bool:
     """Where there is no layer, or the user has named some, any integer operator will do."""
     graph, decisions = evaluator.graph, trial.recipe.operators
-    integer = [graph.makers[name] for name in trial.outcome.integer] if trial.outcome else []
+    integer = [graph.makers[name] for name in trial.outcome.computing] if trial.outcome else []
     layers = evaluator.costs.multiply_adds.keys() & decisions.keys()
     if any(x.name in layers or (x.kind is Kind.LOOKUP and graph.layer(x)) for x in integer):
         return True

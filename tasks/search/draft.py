@@ -6,14 +6,14 @@ from functools import cached_property
 
 import numpy as np
 
-from calispan.tasks.core.ranges import Ranges, correct
+from calispan.tasks.core.ranges import ABSURD_WIDTH, Ranges, correct
 from calispan.tasks.core.runs import Runs
 from calispan.tasks.graph import Graph, Kind, Operator
 from calispan.tasks.graph.steering import steering_tensors, unmoved_tensors
 from calispan.tasks.graph.whole_numbers import exact_tensors, may_be_whole
 from calispan.tasks.methods import MinMax
 from calispan.tasks.methods.estimate import estimate
-from calispan.tasks.methods.masks import mask_values, masked_tensors
+from calispan.tasks.methods.masks import Masks, find_masks, huge_constants
 from calispan.tasks.models.subgraphs import unentered_subgraphs
 from calispan.tasks.schemes.scheme import FLOAT
 from calispan.tasks.search.orders import Orders
@@ -33,10 +33,13 @@ def drafted(
     whole = estimate(runs, MinMax())
     whole = correct(whole, {x: bounds for x, bounds in orders.corrections.items() if x in whole})
     ranges = _range_table(whole, graph)
+    masks = find_masks(graph, ranges)
+    ranges |= (stand_ins := _stand_ins(masks, target, orders.corrections))
     # With integers only, masks and wide ranges are quantized too, and measurement judges that.
-    unfit = _unfit_tensors(runs, whole).difference(() if target.allows_float else ranges)
+    unfit = _unfit_tensors(runs, whole).difference(stand_ins if target.allows_float else ranges)
     missed = unentered_subgraphs(runs.tensors, runs.observed)
-    rules = _Rules(graph, target, unfit, missed, exact_tensors(graph, _whole_tensors(runs, graph)))
+    exact = exact_tensors(graph, _whole_tensors(runs, graph))
+    rules = _Rules(graph, target, unfit, missed, exact, masks.tensors - masks.harmless)
 
     def decided(reason: Reason | None) -> Decision:
         return Decision(FLOAT if reason else target.scheme, reason)
@@ -60,7 +63,14 @@ def with_ranges(recipe: Recipe, ranges: Ranges, graph: Graph, pinned: Collection
     if SELECTION in recipe.steps and (activations := recipe.target.scheme.activations):
         table |= widened(usable, activations.headroom, pinned)
         table = rectified(table, graph) | {name: table[name] for name in pinned if name in table}
+    table |= _stand_ins(find_masks(graph, recipe.ranges), recipe.target, pinned)
     return replace(recipe, method=ranges.method, ranges=table)
+
+
+def _stand_ins(masks: Masks, target: Target, pinned: Collection[str]) -> dict[str, Bounds]:
+    """A softmax's mask stays in float where it can."""
+    names = masks.harmless if target.allows_float else masks.tensors
+    return {x: ends for x, ends in masks.stand_ins.items() if x in names and x not in pinned}
 
 
 def widened(
@@ -84,11 +94,13 @@ class _Rules:
     unfit: set[str]
     unentered: Collection[int]
     exact: set[str]
+    masks: set[str]
 
     @cached_property
     def _kinds(self) -> tuple[set[str], ...]:
-        graph, unfit = self.graph, self.unfit - mask_values(self.graph)
-        return steering_tensors(graph), unmoved_tensors(graph), masked_tensors(graph), unfit
+        graph, unfit = self.graph, self.unfit - huge_constants(self.graph)
+        masks = self.masks - graph.constants.keys()
+        return steering_tensors(graph), unmoved_tensors(graph), masks, unfit
 
     def for_operator(self, operator: Operator, has_integer_form: bool) -> Reason | None:
         steering, unmoved, masks, unfit = self._kinds
@@ -134,7 +146,7 @@ def _range_table(ranges: Ranges, graph: Graph) -> dict[str, Bounds]:
 
 def _unfit_tensors(runs: Runs, whole: Ranges) -> set[str]:
     """Those that held a mask or an infinity, or nothing, and were not corrected."""
-    unfit = ~whole.usable | (np.array(whole.flags) == "absurdly wide")
+    unfit = ~whole.usable | (whole.maxima >= whole.minima.astype(float) + ABSURD_WIDTH)
     unfit |= (runs.arrays["masked"] > 0).any(axis=0)
     return {whole.tensors[column].name for column in set(np.flatnonzero(unfit)) - whole.corrected}
 

@@ -14,13 +14,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from calispan.tasks.core.goal import Goal
-from calispan.tasks.schemes.scheme import Scheme
+from calispan.tasks.schemes.scheme import FLOAT, Scheme
+from calispan.tasks.search.acceptance import has_integer_layer
 from calispan.tasks.search.evaluator import Evaluator, Trial, score_one
-from calispan.tasks.search.sensitivity import Harm, Unit, measure_harms
+from calispan.tasks.search.sensitivity import Harm, Unit, few_of, measure_harms, units_of
 from calispan.tasks.targets.recipe import Decision, Reason, Recipe
 
 _MOST_PUT_BACK, _MOST_PUT_BACK_SLOWLY = 24, 2
 _PREDICTIONS, _CLOSE_ENOUGH, _LEAST_SHARE = 4, 8, 1e-9
+_ROOM_DB, _MOST_LOWERED = 2, 4
+_PIECES_COST = 0.02  # As a share of that of any other float output, since no layer can mend it.
 _LAYER_COST_IN_REPAIR = 0.5  # A fault lies in few layers, whatever their size.
 
 
@@ -33,10 +36,53 @@ class Raised(NamedTuple):
 def raising(
     recipe: Recipe, to: Scheme, harms: Mapping[Unit, Harm], units: Sequence[Unit]
 ) -> Recipe:
-    decided = {x: Decision(to, Reason.MEASURED, harms.get(x, Harm(0)).words) for x in units}
-    operators = {name: each for unit, each in decided.items() for name in unit.operators}
-    io = {name: each for unit, each in decided.items() for name in unit.io}
-    return replace(recipe, operators={**recipe.operators, **operators}, io={**recipe.io, **io})
+    """A hybrid scheme is for layers. What has no weights then gets floats."""
+    operators, io = dict(recipe.operators), dict(recipe.io)
+    for unit in units:
+        decision = Decision(to, Reason.MEASURED, harms.get(unit, Harm(0)).words)
+        plain = decision._replace(scheme=FLOAT) if to.is_hybrid else decision
+        operators |= dict.fromkeys(unit.operators, plain)
+        operators |= dict.fromkeys(unit.operators[: unit.is_layer], decision)
+        io |= dict.fromkeys(unit.io, plain)
+    return replace(recipe, operators=operators, io=io)
+
+
+def raise_cheapest(
+    evaluator: Evaluator, goal: Goal, start: Trial, to: Scheme, free_io: bool
+) -> Raised:
+    """Before layers go to float, they are tried with integer weights and float results."""
+    graph, recipe = evaluator.graph, start.recipe
+    levels = [*(recipe.target.hybrids if to == FLOAT else ()), to]
+    # A scheme that barely meets the goal would take nearly every layer.
+    easily, few = replace(goal, extra_db=goal.extra_db + _ROOM_DB), few_of(evaluator)
+    for place, level in enumerate(levels):
+        units = units_of(graph, recipe, level, free_io)
+        if level.is_hybrid and not (
+            any(unit.is_layer for unit in units)
+            and score_one(few, raising(recipe, level, {}, units)).meets(easily)
+        ):
+            continue
+        found = raise_fewest(evaluator, goal, start, level, units)
+        if found.trial.meets(goal):
+            for cheaper in reversed(levels[:place]):
+                found = _lowered(evaluator, goal, found, cheaper)
+            if has_integer_layer(evaluator, found.trial):
+                break
+    return found
+
+
+def _lowered(evaluator: Evaluator, goal: Goal, found: Raised, to: Scheme) -> Raised:
+    """Not every layer that was raised needs so much. All are tried, and then the dearest."""
+    costs, (units, trial, harms) = evaluator.costs, found
+    share = costs.multiply_add_share if to.activations else costs.weight_share
+    layers = sorted((x for x in units if x.is_layer), key=lambda x: -(share(x.operators) or 0))
+    dearest = layers[: _MOST_LOWERED * evaluator.builds_quickly] if layers[1:] else []
+    for group in filter(None, (layers, *([unit] for unit in dearest))):
+        if (tried := score_one(evaluator, raising(trial.recipe, to, harms, group))).meets(goal):
+            trial = tried
+            if group is layers:
+                break
+    return Raised(units, trial, harms)
 
 
 def raise_fewest(
@@ -53,7 +99,9 @@ def raise_fewest(
     def cost(unit: Unit) -> float:
         base = _LAYER_COST_IN_REPAIR if goal.ruin_only else target.layer_cost
         share = evaluator.costs.multiply_add_share(unit.operators) or 0
-        return base + share + target.io_cost * len(unit.io)
+        size = evaluator.costs.weight_share(unit.operators) if to == FLOAT else 0
+        ends = len(unit.io) * (_PIECES_COST if unit.operators else 1)
+        return base + share + (size or 0) + target.io_cost * ends
 
     ranked = sorted(units, key=lambda unit: -harms[unit].share / cost(unit))
     tries = _MOST_PUT_BACK if evaluator.builds_quickly else _MOST_PUT_BACK_SLOWLY
@@ -98,7 +146,7 @@ def _put_back(
             break
         size //= 2
     for unit in [unit for unit in chosen if len(unit.operators) > 1][: min(tries, 4)]:
-        first = Unit(unit.operators[:1])
+        first = unit._replace(operators=unit.operators[:1])
         harms[first] = harms[unit]
         fewer = [first if each == unit else each for each in chosen]
         chosen = fewer if enough(fewer) else chosen

@@ -37,7 +37,7 @@ class Orders:
 
 
 def _check_ranges(recipe: Recipe, graph: Graph) -> None:
-    quantized = (op for op in graph.operators if op.name in recipe.integer)
+    quantized = (op for op in graph.operators if op.name in recipe.static)
     needed = {name for name, each in recipe.io.items() if each.scheme != FLOAT}
     needed.update(name for op in quantized for name in graph.floats(op.inputs + op.outputs))
     needed &= {*graph.sources, *graph.makers}  # A recurrent cell's state has no range.

@@ -13,7 +13,7 @@ from calispan.tasks.graph import Graph
 from calispan.tasks.schemes.scheme import FLOAT, Scheme
 from calispan.tasks.search.acceptance import NoWorkingModelError, has_integer_layer
 from calispan.tasks.search.evaluator import Evaluator, Trial, score_one
-from calispan.tasks.search.mixed_precision import raise_fewest, raising
+from calispan.tasks.search.mixed_precision import raise_cheapest, raise_fewest, raising
 from calispan.tasks.search.sensitivity import Unit, units_of
 from calispan.tasks.support.errors import listing, log, plural
 from calispan.tasks.targets.recipe import Recipe
@@ -132,7 +132,7 @@ def _raised_to(trying: Trying, goal: Goal, trial: Trial, to: Scheme) -> Trial:
     evaluator, recipe = trying.steering, trial.recipe
     graph, free_io = evaluator.graph, not trying.fixed_io and to == FLOAT and not goal.asks_more
     units = units_of(graph, recipe, to, free_io)
-    chosen, found, harms = raise_fewest(evaluator, goal, trial, to, units)
+    chosen, found, harms = raise_cheapest(evaluator, goal, trial, to, free_io)
     if not found.meets(goal):
         ends = tuple(name for name, each in recipe.io.items() if each.scheme != FLOAT)
         exact = raising(found.recipe, FLOAT, {}, [Unit(io=ends)])

@@ -9,6 +9,7 @@ import numpy as np
 from calispan.tasks.core.goal import Goal
 from calispan.tasks.core.scores import Scores
 from calispan.tasks.graph import Graph, Kind
+from calispan.tasks.graph.costs import holds_matrix
 from calispan.tasks.schemes.scheme import FLOAT, Scheme
 from calispan.tasks.search.evaluator import Evaluator, Trial, score_one
 from calispan.tasks.targets.recipe import Recipe
@@ -18,13 +19,18 @@ from calispan.tasks.targets.recipe import Recipe
 _GROUPS, _SPLIT_INTO, _WORTH_SPLITTING, _SAMPLES = 12, 4, 0.05, 64
 _BUILDS, _SLOW_BUILDS, _SLOW_SAMPLES = 48, 20, 16
 _FOLLOWING = (Kind.RECTIFIER, Kind.RESHAPE, Kind.TRANSPOSE)
+_WEIGHTED = (Kind.CONVOLUTION, Kind.PRODUCT, Kind.LOOKUP)
 
 
 class Unit(NamedTuple):
-    """What is raised together: an operator and those that only pass its result on, or an end."""
+    """What is raised together: an operator and those that only pass its result on; or an end,
+    with the operators that join it from pieces.
+    """
 
     operators: tuple[str, ...] = ()
     io: tuple[str, ...] = ()
+    is_layer: bool = False
+    """Whether its first operator has weights that can stay integers."""
 
 
 class Harm(NamedTuple):
@@ -34,14 +40,28 @@ class Harm(NamedTuple):
 
 
 def units_of(graph: Graph, recipe: Recipe, to: Scheme, free_io: bool) -> list[Unit]:
+    """Those that `to` would make finer."""
+    finer = [*recipe.target.hybrids, FLOAT]
+    done = finer[finer.index(to) :] if to in finer else [to, *finer]
     chains: dict[str, list[str]] = {}
     for operator in graph.operators:
-        if recipe.scheme(operator.name) not in (to, FLOAT):
+        if recipe.scheme(operator.name) not in done:
             source = operator.inputs[0] if operator.kind in _FOLLOWING else ""
             follows = source in chains and len(graph.readers[source]) == 1
             chains[operator.name] = [*(chains.pop(source) if follows else ()), operator.name]
-    ends = [name for name, each in recipe.io.items() if free_io and each.scheme != FLOAT]
-    return [*(Unit(tuple(chain)) for chain in chains.values()), *(Unit(io=(x,)) for x in ends)]
+    ends = []
+    for name in (name for name, each in recipe.io.items() if free_io and each.scheme != FLOAT):
+        # Pieces keep scales of their own only if they are joined as floats, and stay floats.
+        joins = name in chains and graph.makers[chains[name][0]].kind is Kind.CONCAT
+        ends.append(Unit(tuple(chains.pop(name)) if joins else (), (name,)))
+    firsts = (graph.makers[chain[0]] for chain in chains.values())
+    layers = {x.name for x in firsts if x.kind in _WEIGHTED and holds_matrix(graph, x)}
+    return [*(Unit(tuple(x), is_layer=x[0] in layers) for x in chains.values()), *ends]
+
+
+def few_of(evaluator: Evaluator) -> Evaluator:
+    """On as many samples as ranking needs."""
+    return evaluator.on_fewer(_SAMPLES if evaluator.builds_quickly else _SLOW_SAMPLES)
 
 
 def measure_harms(
@@ -51,11 +71,7 @@ def measure_harms(
     units: Sequence[Unit],
     raising: Callable[[Sequence[Unit]], Recipe],
 ) -> dict[Unit, Harm]:
-    quick = evaluator.builds_quickly
-    few, budget = (
-        evaluator.on_fewer(_SAMPLES if quick else _SLOW_SAMPLES),
-        _BUILDS if quick else _SLOW_BUILDS,
-    )
+    few, budget = few_of(evaluator), _BUILDS if evaluator.builds_quickly else _SLOW_BUILDS
     rest = score_one(few, raising(units)).scores
     floor = {part[:2]: part.noise for part in rest.parts if not part.fault} if rest else {}
     waiting = _split(units, len(units) if len(units) <= budget // 2 else _GROUPS)

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from calispan.tasks.graph import Graph
+from calispan.tasks.graph.costs import holds_matrix
 from calispan.tasks.schemes.scheme import FLOAT
 from calispan.tasks.steps.protocol import Changes, Evidence
 from calispan.tasks.targets.recipe import SELECTION, Bounds, Decision, Reason, Recipe
@@ -15,9 +16,12 @@ _SETTLED = (Reason.ASKED, Reason.UNENTERED, Reason.WHOLE)
 
 def propose(evidence: Evidence, recipe: Recipe) -> Recipe | None:
     selected = recipe.target.selected(evidence.graph)
-    others = (
-        x for x, own in recipe.operators.items() if x not in selected and own.reason not in _SETTLED
-    )
+    graph, others = evidence.graph, []
+    for name, own in recipe.operators.items():
+        # An operator with weights keeps the true reason why they stay in float.
+        explained = own.reason and holds_matrix(graph, graph.makers[name])
+        if name not in selected and own.reason not in _SETTLED and not explained:
+            others.append(name)
     recipe = recipe.deciding(Decision(FLOAT, Reason.NOT_SELECTED), others)
     return replace(recipe.with_steps(NAME), target=recipe.target.tuned())
 

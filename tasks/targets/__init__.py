@@ -54,4 +54,5 @@ def choose_target(
             f"{' or '.join(map(str, sorted(schemes)))} bits, not {weight_bits}."
         )
     scheme = schemes[weight_bits or next(iter(schemes))]
-    return replace(target, scheme=scheme, allows_float=target.allows_float and not integer_only)
+    allows_float, has_hybrids = target.allows_float and not integer_only, model.format != "circle"
+    return replace(target, scheme=scheme, allows_float=allows_float, has_hybrids=has_hybrids)

@@ -7,7 +7,7 @@ from enum import Enum
 from functools import cached_property
 from typing import NamedTuple
 
-from calispan.tasks.schemes.scheme import ACTIVATIONS, FLOAT, Scheme
+from calispan.tasks.schemes.scheme import ACTIVATIONS, DYNAMIC_INT8, FLOAT, Scheme
 from calispan.tasks.targets.target import Target
 
 Bounds = tuple[float, float]
@@ -83,6 +83,11 @@ class Recipe:
         """The operators that are to be quantized."""
         return {name for name, decision in self.operators.items() if decision.scheme != FLOAT}
 
+    @cached_property
+    def static(self) -> set[str]:
+        """Those of them whose activations are rounded by the recipe's ranges."""
+        return {name for name in self.integer if not self.operators[name].scheme.is_hybrid}
+
     def scheme(self, operator: str) -> Scheme:
         return self.operators[operator].scheme if operator in self.operators else FLOAT
 
@@ -106,7 +111,7 @@ class Recipe:
 
 
 def named_scheme(name: str, target: Target) -> Scheme:
-    """The one with activations of that type, or with floats."""
-    if name == target.scheme.name:
-        return target.scheme
-    return Scheme(target.scheme.weights, ACTIVATIONS[name]) if name != FLOAT.name else FLOAT
+    """The one that users call so."""
+    weights = target.scheme.weights
+    others = (Scheme(weights, x) for x in (*ACTIVATIONS.values(), DYNAMIC_INT8, None))
+    return next(each for each in (target.scheme, FLOAT, *others) if each.name == name)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from enum import StrEnum
 
 from calispan.tasks.graph import MOVING, Graph, Kind, Operator
-from calispan.tasks.schemes.scheme import FLOAT, INT16, Scheme
+from calispan.tasks.schemes.scheme import DYNAMIC_INT8, FLOAT, INT16, Scheme
 
 _LAYERS = (Kind.CONVOLUTION, Kind.PRODUCT, Kind.LOOKUP)
 _CARRYING = MOVING | {
@@ -31,6 +31,8 @@ class Target:
     integer_tensors: bool
     """Whether every tensor is best an integer one, the model's inputs and outputs too."""
     allows_float: bool = True
+    has_hybrids: bool = True
+    """Whether a layer with integer weights can take and give floats."""
     form: Form = Form.PLAIN
     layer_cost: float = 0.005
     """What it costs to give any layer more precision, as a share of all multiply-adds."""
@@ -47,6 +49,12 @@ class Target:
         """What an operator can be raised to, best first. No kernel goes from uint8 to int16."""
         can_widen = self.scheme != self.wide and self.scheme.name != "uint8"
         return [FLOAT] * self.allows_float + [self.wide] * can_widen
+
+    @property
+    def hybrids(self) -> list[Scheme]:
+        """What a layer can have that is cheaper than floats, cheapest first."""
+        kinds = (DYNAMIC_INT8, None) if self.has_hybrids and self.allows_float else ()
+        return [Scheme(self.scheme.weights, activations) for activations in kinds]
 
     @property
     def floats_between_layers(self) -> bool:

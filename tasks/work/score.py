@@ -67,7 +67,8 @@ def output_errors(
     found: dict[str, list[Any]] = defaultdict(list)
     files = {x: cache / f"{reference.entry}-{x}" for x in chunk.samples} if cache else {}
     with ExitStack() as stack:
-        exact, names = None, _varying(reference, criteria)
+        inner = [parts.output for parts in criteria.parts[len(reference.outputs) :]]
+        exact, names = None, _varying(reference, criteria).union(inner)
         if not files or not all(map(Path.exists, files.values())):
             exact = stack.enter_context(_borrowed(bench, reference, reference, names))
         runners: dict[int, Runner] = {}
@@ -79,26 +80,35 @@ def output_errors(
                 try:
                     if f"failure/{n}" not in found:
                         if n not in runners:
-                            runners[n] = stack.enter_context(_borrowed(bench, model, reference))
+                            runners[n] = stack.enter_context(
+                                _borrowed(bench, model, reference, inner)
+                            )
                         runners[n].run(chunk, index, sample.tensors)
-                        outputs[n] = runners[n].outputs
+                        outputs[n] = partial(runners[n].outputs, inner)
                 except CalispanError as error:
                     found[f"failure/{n}"].append(str(error))
             if counts:
-                wanted = _float_outputs(exact, files.get(index))
-                for name, value in _measures(criteria, index, *wanted, outputs):
+                wanted = _float_outputs(exact, inner, files.get(index))
+                for name, value in _measures(
+                    criteria, index, *wanted, outputs, len(reference.outputs)
+                ):
                     found[name].append(value)
     return {name: np.array(values) for name, values in found.items()}
 
 
-def _float_outputs(exact: Runner | None, file: Path | None) -> tuple[list[NDArray[Any]], Shapes]:
+def _float_outputs(
+    exact: Runner | None, inner: Sequence[str], file: Path | None
+) -> tuple[list[NDArray[Any]], Shapes]:
     """With the shapes of the tensors that it exposes."""
     if not exact:
         assert file
         with file_errors(file), file.open("rb") as stream:
             known: tuple[list[NDArray[Any]], Shapes] = pickle.load(stream)
         return known
-    found = exact.outputs(), {x: exact.tensor(x).shape for x in filter(exact.saw, exact.columns)}
+    found = (
+        exact.outputs(inner),
+        {x: exact.tensor(x).shape for x in filter(exact.saw, exact.columns)},
+    )
     if file:
         with file_errors(file, "write"), file.open("wb") as stream:
             pickle.dump(found, stream, pickle.HIGHEST_PROTOCOL)
@@ -111,24 +121,32 @@ def _measures(
     wanted: list[NDArray[Any]],
     shapes: Shapes,
     models: Mapping[int, Callable[[], list[NDArray[Any]]]],
+    own: int,
 ) -> Iterator[tuple[str, Any]]:
+    """The first `own` tensors are the model's outputs, and the others go into its selections."""
     members = [
         parts.members(values.shape, {**parts.on_the_way, **shapes}.get)
         for parts, values in zip(criteria.parts, wanted, strict=True)
     ]
     if criteria.metric:
-        yield "metric", _measured(criteria.metric, index, wanted)
-        yield "chance", _measured(criteria.chance, index, wanted) if criteria.chance else np.nan
+        yield "metric", _measured(criteria.metric, index, wanted[:own])
+        yield (
+            "chance",
+            _measured(criteria.chance, index, wanted[:own]) if criteria.chance else np.nan,
+        )
     for n, read in models.items():
         outputs = read()
-        errors = list(map(difference, wanted, outputs))
+        errors = list(map(difference, wanted, outputs, (x.selection for x in criteria.parts)))
         yield f"errors/{n}", errors
         for i, parts in enumerate(criteria.parts):
             sums = part_sums(wanted[i], outputs[i], errors[i], members[i], len(parts.labels))
             yield f"parts/{n}/{i}", sums
         if criteria.metric:
             usable = not any(error.misshapen for error in errors)
-            yield f"metric/{n}", _measured(criteria.metric, index, outputs) if usable else np.nan
+            yield (
+                f"metric/{n}",
+                _measured(criteria.metric, index, outputs[:own]) if usable else np.nan,
+            )
 
 
 def output_scores(

@@ -1,6 +1,7 @@
 """Make edits to a float .tflite or .circle model."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -9,11 +10,12 @@ from ai_edge_litert import schema_py_generated as schema
 from calispan.tasks.backends.litert import flatbuffer
 from calispan.tasks.backends.litert.editor import GraphEditor
 from calispan.tasks.backends.litert.flatbuffer import Op, Type, constant_value, text
+from calispan.tasks.backends.litert.graph import LAYERS
 from calispan.tasks.graph.edits import EQUALISED, Edits, InputEdit, LayerEdit
 from calispan.tasks.graph.rotation import hadamard
 from calispan.tasks.models.files import ModelFiles
 
-_DATA, _WEIGHTS, _BIAS = range(3)  # Of every layer that passes can tune.
+_DATA = 0  # Of every layer that steps can tune.
 
 
 def edited(prepared: ModelFiles, edits: Edits) -> Any:
@@ -25,6 +27,8 @@ def edited(prepared: ModelFiles, edits: Edits) -> Any:
 
 def _edit(editor: GraphEditor, edits: Edits) -> None:
     graph, smoothed = editor.graph, {}
+    places = {text(tensor.name): index for index, tensor in enumerate(graph.tensors)}
+    absorbing: dict[str, Any] = {}
     for operator in editor.take_operators():
         outputs = [text(graph.tensors[index].name) for index in operator.outputs]
         name = next(iter(outputs), "")
@@ -32,16 +36,28 @@ def _edit(editor: GraphEditor, edits: Edits) -> None:
             for index, output in zip(operator.outputs, outputs, strict=True):
                 _fill(editor, index, edits.constants[output])
             continue
+        if name in absorbing:
+            _absorb(editor, absorbing[name], operator)
+            continue
         source = text(graph.tensors[operator.inputs[_DATA]].name) if operator.inputs else ""
         if source in edits.inputs and name in edits.inputs[source].readers:
             if source not in smoothed:
                 smoothed[source] = _smooth(editor, operator.inputs[_DATA], edits.inputs[source])
             operator.inputs[_DATA] = smoothed[source]
-        if name in edits.layers:
-            _edit_layer(editor, operator, name, edits.layers[name])
+        if edit := edits.layers.get(name):
+            _edit_layer(editor, operator, name, edit, places)
+            absorbing |= dict.fromkeys(edit.absorbed, operator)
         graph.operators.append(operator)
-    if edits.constants:
+    if edits.constants or any(edit.source for edit in edits.layers.values()):
         editor.drop_unread_operators()
+
+
+def _absorb(editor: GraphEditor, layer: Any, operator: Any) -> None:
+    layer.outputs = operator.outputs
+    if activation := getattr(operator.builtinOptions, "fusedActivationFunction", 0):
+        if layer.builtinOptions is None:  # Only a product can do without.
+            editor.set_options(layer, schema.FullyConnectedOptionsT())
+        layer.builtinOptions.fusedActivationFunction = activation
 
 
 def mark_rescaled(tree: Any, edits: Edits) -> None:
@@ -83,13 +99,22 @@ def _rotate(editor: GraphEditor, index: int, size: int) -> int:
     return result
 
 
-def _edit_layer(editor: GraphEditor, operator: Any, name: str, edit: LayerEdit) -> None:
+def _edit_layer(
+    editor: GraphEditor, operator: Any, name: str, edit: LayerEdit, places: Mapping[str, int]
+) -> None:
     """Into new tensors, since other layers may share the old ones."""
-    tensors = editor.graph.tensors
-    operator.inputs += [-1] * (_BIAS + 1 - len(operator.inputs))
-    stored = np.asarray(constant_value(editor.tree, tensors[operator.inputs[_WEIGHTS]]))
+    tensors, layer = editor.graph.tensors, LAYERS[flatbuffer.operator_name(editor.tree, operator)]
+    assert layer.bias is not None
+    if edit.bias is not None or not layer.data:  # A transposed convolution takes no empty bias.
+        operator.inputs += [-1] * (layer.bias + 1 - len(operator.inputs))
+    if edit.source:
+        operator.inputs[layer.data] = places[edit.source]
+    stored = np.asarray(constant_value(editor.tree, tensors[operator.inputs[layer.weights]]))
     weights = edit.weights(stored) if edit.weights else None
-    for position, part, values in ((_WEIGHTS, "weights", weights), (_BIAS, "bias", edit.bias)):
+    for place, part, values in (
+        (layer.weights, "weights", weights),
+        (layer.bias, "bias", edit.bias),
+    ):
         if values is not None:
-            operator.inputs[position] = editor.constant(values)
+            operator.inputs[place] = editor.constant(values)
             tensors[-1].name = f"{name[:200]}/{part}".encode()

@@ -1,7 +1,7 @@
 """Add tensors and operators to a model's tree."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -32,9 +32,9 @@ class GraphEditor:
         operators, self.graph.operators = self.graph.operators, []
         return list(operators)
 
-    def drop_unread_operators(self) -> None:
+    def drop_unread_operators(self, needed: Collection[int] = ()) -> None:
         """Those that can have an effect without an output, as assignments and calls can, stay."""
-        read, kept = set(self.graph.outputs), []
+        read, kept = {*self.graph.outputs, *needed}, []
         for operator in reversed(self.graph.operators):
             if not operator.outputs or read.intersection(operator.outputs) or called(operator):
                 read.update(operator.inputs)
@@ -125,11 +125,13 @@ class GraphEditor:
             self.tree.operatorCodes.append(schema.OperatorCodeT(builtinCode=code))
         operator = schema.OperatorT(self._opcodes[code], list(inputs), list(outputs))
         if options is not None:
-            operator.builtinOptions = options
-            operator.builtinOptionsType = getattr(
-                schema.BuiltinOptions, type(options).__name__.removesuffix("T")
-            )
+            self.set_options(operator, options)
         self.graph.operators.append(operator)
+
+    def set_options(self, operator: Any, options: Any) -> None:
+        name = type(options).__name__.removesuffix("T")
+        operator.builtinOptions = options
+        operator.builtinOptionsType = getattr(schema.BuiltinOptions, name)
 
     def apply(
         self, code: int, inputs: Sequence[int], shape: Sequence[int], options: Any = None

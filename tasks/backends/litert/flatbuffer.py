@@ -104,13 +104,28 @@ class _AlignedBuffer(schema.BufferT):  # type: ignore[misc]
         return super().Pack(builder)
 
 
+class _Builder(flatbuffers.Builder):  # type: ignore[misc]
+    """Stores equal zero points once. A layer has 16 bytes of them for each channel."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__(size)
+        self._zeros: dict[int, int] = {}
+
+    def CreateNumpyVector(self, values: NDArray[Any]) -> Any:
+        if values.dtype != np.int64 or values.any():
+            return super().CreateNumpyVector(values)
+        if len(values) not in self._zeros:
+            self._zeros[len(values)] = super().CreateNumpyVector(values)
+        return self._zeros[len(values)]
+
+
 def serialise(tree: Any, identifier: bytes = b"TFL3") -> bytes:
     tree.version = 3 if identifier == b"TFL3" else 0
     for code in tree.operatorCodes:
         code.deprecatedBuiltinCode = min(code.builtinCode, _EXTENDED_CODE)
     tree.buffers = [_AlignedBuffer(data=buffer.data) for buffer in tree.buffers]
     weights = sum(len(buffer.data) for buffer in tree.buffers if buffer.data is not None)
-    builder = flatbuffers.Builder(weights + 2**20)
+    builder = _Builder(weights + 2**20)
     builder.Finish(tree.Pack(builder), identifier)
     return bytes(memoryview(builder.Bytes)[builder.Head() :])
 

@@ -51,7 +51,7 @@ _CONTROLS = {
     "NON_MAX_SUPPRESSION_V4": (3, 4),
     "NON_MAX_SUPPRESSION_V5": (3, 4, 5),
 }
-_LAYERS = {
+LAYERS = {
     "CONV_2D": Layer(0, 1, weight_axis=0, bias=2, weight_input_axis=3),
     "DEPTHWISE_CONV_2D": Layer(0, 1, weight_axis=3, bias=2, weight_input_axis=0),
     "FULLY_CONNECTED": Layer(0, 1, weight_axis=0, bias=2, weight_input_axis=1),
@@ -126,6 +126,7 @@ def _operator(tree: Any, subgraph: int, stored: Any, results: tuple[str, ...]) -
         window=_window(options) if op_type in ("CONV_2D", "DEPTHWISE_CONV_2D") else None,
         clamps=getattr(options, "fusedActivationFunction", 0) not in _SCALABLE,
         subgraph=subgraph,
+        activates=bool(getattr(options, "fusedActivationFunction", 0)),
     )
 
 
@@ -152,4 +153,4 @@ def _layouts(op_type: str, stored: Any, graph: Any) -> tuple[Layer, ...]:
         )
     if op_type == "INSTANCE_NORM" and len(graph.tensors[stored.inputs[0]].shape) == 3:
         return (Layer(0, 1, 1, 1),)  # ONE puts channels before the length.
-    return (_LAYERS[op_type],) if op_type in _LAYERS else ()
+    return (LAYERS[op_type],) if op_type in LAYERS else ()

@@ -25,6 +25,7 @@ from calispan.tasks.backends.litert.finer_forms import global_pools_to_means
 from calispan.tasks.backends.litert.flatbuffer import grid_of, text
 from calispan.tasks.backends.litert.graph import graph_of
 from calispan.tasks.backends.litert.greeting import without_greeting
+from calispan.tasks.backends.litert.hybrid_forms import make_hybrid
 from calispan.tasks.backends.litert.io_types import set_io_types
 from calispan.tasks.backends.litert.layer_weights import store_weights
 from calispan.tasks.backends.litert.onert import reroute_quantizing
@@ -59,8 +60,19 @@ def quantize(prepared: ModelFiles, edits: Edits, recipe: Recipe) -> tuple[bytes,
     tidy(tree)
     graph, signatures = graph_of(tree), flatbuffer.signature_names(tree)
     hidden = hide_circle_operators(tree)
+    # To dequantize an output, the quantizer rewires "operator -1". An empty one takes that place.
+    editors = enumerate(GraphEditor.of_all(tree))
+    guarded = {
+        i: x
+        for i, x in editors
+        if any(set(op.inputs) & set(x.graph.outputs) for op in x.graph.operators)
+    }
+    for editor in guarded.values():
+        editor.operator(flatbuffer.Op.DEQUANTIZE, [], [])
     content = _quantized(flatbuffer.serialise(tree), graph, recipe)
     tree = flatbuffer.parse(content, prepared.model.label)
+    for number in guarded:
+        tree.subgraphs[number].operators.pop()
     restore_circle_operators(tree, hidden)
     integer, grids, dynamic = {}, dict[str, Grid](), []
     for number, scope in graph.scopes.items():
@@ -70,18 +82,21 @@ def quantize(prepared: ModelFiles, edits: Edits, recipe: Recipe) -> tuple[bytes,
         tensors = editor.graph.tensors
         found = {text(t.name): grid for t in tensors if (grid := grid_of(t))}
         grids |= {name: grid for name, grid in found.items() if name in graph.makers}
-        for stored in editor.graph.operators:
+        for stored in list(editor.graph.operators):
             name = text(tensors[stored.outputs[0]].name) if stored.outputs else ""
             operator = graph.makers.get(name)
             if not operator or operator.name not in recipe.integer:
                 continue
             scheme, edit = recipe.scheme(operator.name), edits.layers.get(operator.name)
+            layer = editor, stored, graph, operator, scheme, edit.quantized if edit else None
             if dtype := _integer_type(editor, stored):
                 integer[operator.name] = dtype
-                store_weights(editor, stored, graph, operator, scheme, edit and edit.quantized)
+                store_weights(*layer)
             elif not is_circle and quantize_cell(editor, stored):
                 integer[operator.name] = scheme.name
                 dynamic.append(operator.name)
+            elif scheme.is_hybrid and (kind := make_hybrid(*layer)):
+                integer[operator.name] = kind
         if scope.is_entry:
             grids |= set_io_types(editor, graph, recipe, number, signatures)
         if is_circle:
@@ -137,7 +152,7 @@ def _configured(content: bytes, graph: Graph, recipe: Recipe) -> Any:
     """Inputs and outputs stay floats here, and so does an operator that lacks its type's kernel."""
     tool = _Quantizer(bytearray(content))
     tool.update_quantization_recipe(".*", "*", algorithm_key="no_quantize")
-    formats = {name: each.scheme.activations for name, each in recipe.operators.items()}
+    formats = {name: recipe.scheme(name).activations for name in recipe.static}
     for bits in (INT8.bits, INT16.bits):
         chosen = [op for op in graph.operators if (x := formats.get(op.name)) and x.bits == bits]
         scopes = "^(?:{})".format("|".join(map(_scope, chosen)))

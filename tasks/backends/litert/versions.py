@@ -36,6 +36,7 @@ _WITH_INT8_WEIGHTS = {
     "RNN": 3,
     "UNIDIRECTIONAL_SEQUENCE_RNN": 3,
 }
+_PER_CHANNEL_HYBRIDS = {"CONV_2D": 5, "FULLY_CONNECTED": 12, "DEQUANTIZE": 5}
 
 
 def set_versions(tree: Any) -> None:
@@ -61,6 +62,10 @@ def _needed(name: str, operator: Any, tensors: Any) -> int:
         return 2 if tensors[operator.outputs[0]].type == Type.INT16 else 1
     if name in _WITH_INT8_WEIGHTS:
         return _WITH_INT8_WEIGHTS[name] if Type.INT8 in types else 1
+    if name in _PER_CHANNEL_HYBRIDS and Type.INT8 in types:
+        gives_floats = tensors[operator.outputs[0]].type == Type.FLOAT32
+        if gives_floats and any(len(x.quantization.scale) > 1 for x in given if has_scale(x)):
+            return _PER_CHANNEL_HYBRIDS[name]
     narrow, wide = _BY_TYPE.get(name, (1, 1))
     found = [wide if Type.INT16 in types else narrow if Type.INT8 in types else 1]
     if name == "FULLY_CONNECTED":

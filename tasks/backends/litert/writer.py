@@ -6,6 +6,8 @@ from calispan.tasks.backends.litert import calibration_results, onert
 from calispan.tasks.backends.litert.embedded import embed, with_profile_tables
 from calispan.tasks.backends.litert.preparing import edit as edit
 from calispan.tasks.backends.litert.preparing import prepare as prepare
+from calispan.tasks.backends.litert.simplifying import RULES
+from calispan.tasks.backends.litert.simplifying import simplify as simplify
 from calispan.tasks.backends.protocol import Outcome
 from calispan.tasks.core.ranges import Ranges, check_usable
 from calispan.tasks.graph import Operator
@@ -16,6 +18,7 @@ from calispan.tasks.targets.recipe import Recipe
 from calispan.tasks.targets.target import Target
 
 NEEDS, HOLDS_THE_GIL = ("ai_edge_quantizer", "quantize"), True
+SIMPLIFICATIONS = tuple(RULES)
 
 
 def moved(files: ModelFiles, scratch: Path) -> bytes | None:

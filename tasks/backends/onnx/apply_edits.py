@@ -6,9 +6,8 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
-from onnx_ir.passes.common import RemoveUnusedNodesPass
 
-from calispan.tasks.backends.onnx.ir_models import read_model, serialised
+from calispan.tasks.backends.onnx.ir_models import drop_unused, read_model, serialised
 from calispan.tasks.backends.onnx.nodes import Nodes
 from calispan.tasks.graph.edits import EQUALISED, Edits, InputEdit, LayerEdit
 from calispan.tasks.graph.rotation import hadamard
@@ -29,13 +28,16 @@ class Editor:
         values = ir.convenience.create_value_mapping(model.graph)
         makers = {value.name: node for node in model.graph.all_nodes() for value in node.outputs}
         for name, array in edits.constants.items():
-            old = values[name]
-            self.nodes.rename(old, f"{name}/replaced")
-            old.replace_all_uses_with(self.nodes.constant(name, array))
+            self.nodes.make_constant(values[name], array)
         for name, smoothing in edits.inputs.items():
             self._smooth(values[name], [makers[reader] for reader in smoothing.readers], smoothing)
         for name, layer in edits.layers.items():
             self._edit_layer(makers[name], name, layer)
+            if layer.source:
+                makers[name].replace_input_with(_DATA, values[layer.source])
+        for name, layer in edits.layers.items():
+            for absorbed in layer.absorbed:
+                self.nodes.bypass(makers[absorbed], makers[name].outputs[0])
 
     def finished(self) -> ir.Model:
         for node, bias in self.biases.items():
@@ -46,7 +48,7 @@ class Editor:
         for value in (value for node in self.model.graph.all_nodes() for value in node.outputs):
             if value.name in self._edits.rescaled:
                 self.nodes.rename(value, value.name + EQUALISED)
-        RemoveUnusedNodesPass()(self.model)
+        drop_unused(self.model)
         return self.model
 
     def _smooth(self, value: ir.Value, readers: list[ir.Node], edit: InputEdit) -> None:

@@ -14,6 +14,7 @@ from calispan.tasks.backends.onnx.external_data import (
     stored_tensors,
     take_in,
 )
+from calispan.tasks.backends.onnx.layout import nested
 from calispan.tasks.backends.onnx.protos import parse
 from calispan.tasks.models.files import MOST_BYTES, ModelFiles, Pieces
 from calispan.tasks.models.model import Model
@@ -21,9 +22,13 @@ from calispan.tasks.models.model import Model
 
 def exported(files: ModelFiles, original: Model, weights_name: str) -> list[Pieces]:
     content, folder = with_defaults(files.content, original), files.model.path.parent
-    if not files.model.weight_files:
-        return [[content]]
     proto = parse(content, files.model.label)
+    graphs = list(nested(proto.graph))
+    # Any reader can infer the shapes inside, unless an operator is a runtime's own.
+    for graph in () if any(node.domain for x in graphs for node in x.node) else graphs:
+        graph.ClearField("value_info")
+    if not files.model.weight_files:
+        return [[proto.SerializeToString()]]
     apart = [(x, external_bytes(x, folder)) for x in stored_tensors(proto) if uses_external_data(x)]
     if len(content) + sum(len(values) for _, values in apart) <= MOST_BYTES:
         return [_in_one_file(proto, folder)]

@@ -18,6 +18,7 @@ from calispan.tasks.support.lazy import Lazy
 _NAMES = {
     Kind.CONVOLUTION: "Conv ConvTranspose",
     Kind.PRODUCT: "MatMul Gemm",
+    Kind.ATTENTION: "Attention com.microsoft.MultiHeadAttention com.microsoft.GroupQueryAttention",
     Kind.LOOKUP: "Gather",
     Kind.NORM: "BatchNormalization InstanceNormalization GroupNormalization "
     "LayerNormalization RMSNormalization",
@@ -110,7 +111,7 @@ def subgraphs_of(node: ir.Node) -> list[ir.Graph]:
 
 
 def _operator(node: ir.Node, also_read: Iterable[ir.Value], subgraph: int) -> Operator:
-    kind = Kind.OTHER if node.domain else _KINDS.get(node.op_type, Kind.OTHER)
+    kind = _KINDS.get(f"{node.domain}.{node.op_type}".lstrip("."), Kind.OTHER)
     inputs = [*map(_name, node.inputs), *dict.fromkeys(map(_name, also_read))]
     permutation = None
     if kind is Kind.FILL:
@@ -128,12 +129,13 @@ def _operator(node: ir.Node, also_read: Iterable[ir.Value], subgraph: int) -> Op
         permutation,
         axis=node.attributes.get_int("axis", 0) if kind in (Kind.CONCAT, Kind.LOOKUP) else 1,
         axes=_setting(node, "axes", 1) if kind is Kind.MEAN else None,
-        pads=_zero_pads(node) if kind is Kind.PAD else None,
+        pads=zero_pads(node) if kind is Kind.PAD else None,
         window=_window(node) if node.op_type == "Conv" else None,
         controls=_CONTROLS.get(node.op_type, ()),
         alias=node.name or "",
         spreads=node.op_type == "ConvTranspose",
         subgraph=subgraph,
+        epsilon=node.attributes.get_float("epsilon", 1e-5) if kind is Kind.NORM else 0,
     )
 
 
@@ -165,7 +167,7 @@ def _setting(node: ir.Node, name: str, position: int) -> tuple[Any, ...] | None:
     return None if stored is None else tuple(stored.numpy().ravel().tolist())
 
 
-def _zero_pads(node: ir.Node) -> tuple[tuple[int, int], ...] | None:
+def zero_pads(node: ir.Node) -> tuple[tuple[int, int], ...] | None:
     pads, filled = _setting(node, "pads", 1), "value" in node.attributes or any(node.inputs[2:3])
     if (
         not pads

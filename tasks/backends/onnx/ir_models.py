@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 import onnx_ir as ir
-from onnx_ir.passes.common import ShapeInferencePass
+from onnx_ir.passes.common import RemoveUnusedNodesPass, ShapeInferencePass
 
 from calispan.tasks.backends.onnx.external_data import follow_links
 from calispan.tasks.backends.onnx.protos import lay_out, on_opset, runnable
@@ -59,6 +59,22 @@ def infer_shapes(model: ir.Model) -> None:
     ShapeInferencePass(check_type=False, strict_mode=False)(model)
     for node in zipping:
         node.op_type = "ZipMap"
+
+
+def drop_unused(model: ir.Model) -> None:
+    """The pass leaves a subgraph's weights, and what only a removed subgraph has read."""
+    count = -1
+    while count != len(nodes := set(model.graph.all_nodes())):
+        count, read = len(nodes), {value for node in nodes for value in node.inputs}
+        for value in read:
+            for node, position in value.uses() if value is not None else ():
+                if node not in nodes:
+                    node.replace_input_with(position, None)
+        RemoveUnusedNodesPass()(model)
+    for graph in model.graphs():
+        for name, value in list(graph.initializers.items()):
+            if value not in read and not value.is_graph_output() and not value.is_graph_input():
+                del graph.initializers[name]
 
 
 def serialised(model: ir.Model) -> bytes:

@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -27,13 +28,17 @@ class Place:
 
 
 class Nodes:
-    """Each new node goes just before the node that is given. Initializers go in the main graph."""
+    """Each new node goes just before the node that is given. Initializers go in the main graph.
+
+    Names are brief, since they are a fifth of a small model's file.
+    """
 
     def __init__(self, graph: ir.Graph, scratch: Path | None) -> None:
         self._graph, self._scratch = graph, scratch
         self._taken = set(ir.convenience.create_value_mapping(graph))
         self._has_subgraphs = any(map(subgraphs_of, graph))
         self._shared: dict[object, ir.Value] = {}
+        self._numbers = count()
         self._node_names = {node.name for node in graph.all_nodes()}
 
     def constant(self, name: str, values: NDArray[Any] | Mapped) -> ir.Value:
@@ -55,6 +60,12 @@ class Nodes:
         if key not in self._shared:
             self._shared[key] = self.constant(name, given)
         return self._shared[key]
+
+    def make_constant(self, value: ir.Value, values: NDArray[Any]) -> None:
+        """All that read the tensor read a constant of its name instead."""
+        name = value.name or ""
+        self.rename(value, f"{name}/replaced")
+        value.replace_all_uses_with(self.constant(name, values))
 
     def _initializer(self, name: str, tensor: Any) -> ir.Value:
         tensor.name = self._fresh(name)
@@ -127,47 +138,48 @@ class Nodes:
     def add(
         self,
         op_type: str,
-        inputs: Sequence[ir.Value],
+        inputs: Sequence[ir.Value | None],
         name: str,
         before: ir.Node,
         **attributes: Any,
     ) -> ir.Value:
         name = self._fresh(name)
         node = ir.node(op_type, inputs, attributes, outputs=[ir.Value(name=name)])
-        node.name = name
-        while node.name in self._node_names:
-            node.name += "_"
-        self._node_names.add(node.name)
+        while (label := f"q{next(self._numbers)}") in self._node_names:
+            pass
+        node.name = label
         _graph_of(before).insert_before(before, node)
         return node.outputs[0]
 
     def stored_weights(
         self, name: str, steps: NDArray[Any] | Mapped, scales: NDArray[Any]
     ) -> list[ir.Value]:
-        zeros = np.zeros(scales.shape, steps.dtype)
+        """With their scales and zero points. A bias needs none of those."""
         store = self.shared if len(steps.shape) > 1 and self._has_subgraphs else self.constant
-        parts = self.constant(f"{name}_scale", scales), self.constant(f"{name}_zero_point", zeros)
-        return [store(f"{name}_quantized", steps), *parts]
+        stored = [store(f"{name}_q", steps), self.constant(f"{name}_scale", scales)]
+        if steps.dtype != np.int32:
+            stored.append(self.shared("zero_points", np.zeros(scales.shape, steps.dtype)))
+        return stored
 
     def weights(
         self, name: str, stored: Sequence[ir.Value], axis: int | None, before: ir.Node
     ) -> ir.Value:
         attributes = {} if axis is None else {"axis": axis}
-        return self.add("DequantizeLinear", stored, f"{name}_dequantized", before, **attributes)
+        return self.add("DequantizeLinear", stored, f"{name}_dq", before, **attributes)
 
     def dequantize(
         self, value: ir.Value, name: str, grid: Grid, float_type: str, before: ir.Node
     ) -> ir.Value:
         inputs = [value, *self._parameters(name, grid, float_type)]
-        return self.add("DequantizeLinear", inputs, f"{name}_dequantized", before)
+        return self.add("DequantizeLinear", inputs, f"{name}_dq", before)
 
     def round_trip(
         self, value: ir.Value, name: str, grid: Grid, float_type: str, before: ir.Node
     ) -> ir.Value:
         """A copy of the tensor that lies on the grid."""
         parameters = self._parameters(name, grid, float_type)
-        stored = self.add("QuantizeLinear", [value, *parameters], f"{name}_quantized", before)
-        return self.add("DequantizeLinear", [stored, *parameters], f"{name}_dequantized", before)
+        stored = self.add("QuantizeLinear", [value, *parameters], f"{name}_q", before)
+        return self.add("DequantizeLinear", [stored, *parameters], f"{name}_dq", before)
 
     def round_trip_all(self, value: ir.Value, name: str, grid: Grid, float_type: str) -> ir.Value:
         """The same, and all that read the tensor now read the copy."""
@@ -177,7 +189,7 @@ class Nodes:
 
     def bypass(self, node: ir.Node, value: ir.Value) -> None:
         """Remove a node, and let its input take the place and the name of its output."""
-        (old,) = node.outputs
+        old = node.outputs[0]
         name, is_output = old.name, old.is_graph_output()
         old.replace_all_uses_with(value, replace_graph_outputs=True)
         _graph_of(node).remove(node, safe=True)
@@ -188,7 +200,7 @@ class Nodes:
     def _parameters(self, name: str, grid: Grid, float_type: str) -> list[ir.Value]:
         return [
             self.constant(f"{name}_scale", np.array(grid.scale, float_type)),
-            self.constant(f"{name}_zero_point", np.array(grid.zero_point, grid.dtype)),
+            self.shared("zero_point", np.array(grid.zero_point, grid.dtype)),
         ]
 
     def _fresh(self, wanted: str) -> str:

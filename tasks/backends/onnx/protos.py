@@ -7,6 +7,7 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from calispan.tasks.backends.onnx.layout import Layout, opset_of
+from calispan.tasks.backends.onnx.old_operators import hide_from_converter, restore_hidden
 from calispan.tasks.support.errors import CalispanError
 
 _OLDEST_RUNNABLE_OPSET = 7
@@ -41,7 +42,12 @@ def runnable(proto: Any) -> Any:
 
 def on_opset(proto: Any, least: int) -> Any:
     if any(x.domain in ("", "ai.onnx") and x.version < least for x in proto.opset_import):
-        converted = onnx.version_converter.convert_version(proto, least)
+        hide_from_converter(proto, least)
+        try:
+            converted = onnx.version_converter.convert_version(proto, least)
+        finally:
+            restore_hidden(proto)
+        restore_hidden(converted)
         # The converter rewrites the outputs' axes, and drops the graph's own metadata.
         for name in ("output", "metadata_props"):
             converted.graph.ClearField(name)

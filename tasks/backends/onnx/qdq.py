@@ -19,6 +19,11 @@ from calispan.tasks.backends.onnx.fused_forms import (
     gather_integers,
 )
 from calispan.tasks.backends.onnx.graph import graph_of
+from calispan.tasks.backends.onnx.hybrid_forms import (
+    as_dynamic_product,
+    rounded_as_it_runs,
+    stored_as_integers,
+)
 from calispan.tasks.backends.onnx.ir_models import read_model, serialised
 from calispan.tasks.backends.onnx.preparing import INT16_OPSET
 from calispan.tasks.backends.protocol import Outcome
@@ -26,7 +31,16 @@ from calispan.tasks.graph import Graph, Kind, Layer, Operator
 from calispan.tasks.graph.edits import Edits
 from calispan.tasks.models.files import ModelFiles
 from calispan.tasks.schemes.format import Format, Grid, least_scales_for
-from calispan.tasks.schemes.scheme import ACTIVATIONS, FLOAT, INT8, INT16, UINT8, Scheme
+from calispan.tasks.schemes.scheme import (
+    ACTIVATIONS,
+    DYNAMIC,
+    FLOAT,
+    INT8,
+    INT16,
+    UINT8,
+    WEIGHTS_ONLY,
+    Scheme,
+)
 from calispan.tasks.targets.recipe import Recipe
 
 # These only pick or move values, so their results stay on their input's grid.
@@ -89,6 +103,8 @@ class _Writer:
             data = list(self._data_inputs(node, operator))
             if operator.kind in (Kind.RECURRENT, Kind.CALL):
                 self._lstm(node, operator, scheme)
+            elif scheme.is_hybrid:
+                self._hybrid(node, operator, scheme)
             elif scheme != FLOAT and data and self._worth_quantizing(node, operator):
                 self._quantize(node, operator, data, scheme)
             elif self._graph.layer(operator):
@@ -108,8 +124,35 @@ class _Writer:
         ):
             as_dynamic_lstm(self._nodes, node, [constants[x] for x in names], scheme.weights)
             self.model.opset_imports.setdefault(RUNTIME_DOMAIN, 1)
-            self.integer[operator.name] = scheme.name
+            self.integer[operator.name] = DYNAMIC if scheme.is_hybrid else scheme.name
             self.dynamic.append(operator.name)
+
+    def _hybrid(self, node: ir.Node, operator: Operator, scheme: Scheme) -> None:
+        """The runtime's dynamic convolution is far slower than its float one, so none is used."""
+        layer, constants = self._graph.layer(operator), self._graph.constants
+        name = operator.inputs[layer.weights] if layer else ""
+        dtype, shape = self._graph.type_of(name)
+        if not layer or not scheme.weights or name not in constants or dtype not in _TYPES:
+            return
+        self.integer[operator.name] = WEIGHTS_ONLY
+        if operator.kind is Kind.LOOKUP:
+            gather_integers(self._nodes, node, name, constants[name], operator.axis)
+            return
+        rank = len(shape or ())
+        axis = None if layer.weight_axis is None or rank < 2 else layer.weight_axis % rank
+        found = self._given.get(operator.name) or scheme.weights.round_weights(
+            constants[name], axis
+        )
+        is_plain = rank == 2 and layer.weight_input_axis is not None and dtype == FLOAT.name
+        if scheme.activations and operator.kind is Kind.PRODUCT and is_plain:
+            if (key := (node.inputs[0], node.graph, DYNAMIC)) not in self._stored:
+                self._stored[key] = rounded_as_it_runs(self._nodes, node)
+            bias = self._biases.pop(node, next(iter(node.inputs[_BIAS:]), None))
+            as_dynamic_product(self._nodes, node, self._stored[key], found, bias)
+            self.integer[operator.name] = DYNAMIC
+        else:
+            stored_as_integers(self._nodes, node, layer.weights, name, found)
+            self._keep_in_float(node, operator)
 
     def _data_inputs(self, node: ir.Node, operator: Operator) -> Iterator[int]:
         layer = self._graph.layer(operator)
@@ -145,7 +188,7 @@ class _Writer:
                 data = [position for position in data if position not in done]
         for position in data:
             self._input(node, position, operator.inputs[position], own)
-        if self._target.gives_floats(self._graph, operator, self._recipe.integer):
+        if self._target.gives_floats(self._graph, operator, self._recipe.static):
             return
         for value, name in zip(node.outputs, operator.outputs, strict=False):
             if self._graph.type_of(name).dtype in _TYPES:

@@ -8,12 +8,15 @@ from calispan.tasks.backends.onnx.preparing import moved as moved
 from calispan.tasks.backends.onnx.preparing import prepare as prepare
 from calispan.tasks.backends.onnx.qdq import QUANTIZED
 from calispan.tasks.backends.onnx.qdq import quantize as quantize
+from calispan.tasks.backends.onnx.simplifying import RULES
+from calispan.tasks.backends.onnx.simplifying import simplify as simplify
 from calispan.tasks.core.ranges import Ranges
 from calispan.tasks.graph import Operator
 from calispan.tasks.models.files import ModelFiles
 from calispan.tasks.targets.target import Target
 
 NEEDS, HOLDS_THE_GIL = ("onnx_ir", "onnx"), False
+SIMPLIFICATIONS = tuple(RULES)
 
 
 def quantizes(operator: Operator, target: Target) -> bool:
