@@ -39,14 +39,18 @@ def recording(seconds, random, prose, longest_pause=2.5):
 
 
 def voice_steps(count, seed):
-    """Steps of Silero along recordings: 64 old values, 512 new ones, and its state at the time."""
+    """Steps of Silero along recordings: 64 old values, 512 new ones, and its state at the time.
+
+    It has a network of its own for telephone speech, so every other recording has half the rate.
+    """
     random, model = np.random.default_rng(seed), session(member(SILERO, "silero_vad.onnx"))
     samples = []
     while len(samples) < count:
         sound = np.pad(recording(8, random, sentences(seed), 4), (64, 0))
-        state, steps = np.zeros((2, 1, 128), np.float32), []
-        for chunk in sliding_window_view(sound, 576)[::512]:
-            feed = {"input": chunk[None].copy(), "state": state, "sr": np.array(RATE, np.int64)}
+        state, steps, divisor = np.zeros((2, 1, 128), np.float32), [], 1 + len(samples) // 16 % 2
+        sound, rate = resample_poly(sound, 1, divisor).astype(np.float32), RATE // divisor
+        for chunk in sliding_window_view(sound, 576 // divisor)[:: 512 // divisor]:
+            feed = {"input": chunk[None].copy(), "state": state, "sr": np.array(rate, np.int64)}
             steps.append(list(feed.values()))
             state = model.run(None, feed)[1]
         samples += [steps[i] for i in random.choice(len(steps), 16, replace=False)]

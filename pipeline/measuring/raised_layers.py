@@ -9,7 +9,7 @@ from calispan.tasks.support.text_table import Row
 from calispan.tasks.targets.recipe import Reason, Recipe
 
 _USUAL = (Reason.NO_SIGNAL, Reason.NOT_SELECTED)
-_FORMLESS = (Reason.NO_INTEGER_FORM, Reason.PASSED_OVER)
+_FORMLESS = (Reason.NO_INTEGER_FORM, Reason.PASSED_OVER, Reason.UNENTERED)
 
 
 def exception_rows(lineage: Lineage, recipe: Recipe) -> list[Row]:

@@ -148,7 +148,17 @@ def make_model(
             builder, best.recipe, split.calibration, model, request.tuned_float
         )
     result = summarise(
-        request, preparing, lineage, tuning, final, best, built.files, size, speed, first.dataset
+        request,
+        preparing,
+        lineage,
+        tuning,
+        final,
+        best,
+        built.files,
+        size,
+        speed,
+        first.dataset,
+        split.calibration,
     )
     return Made(result, files, recipe_json.encode(best.recipe, graph))
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ from calispan.pipeline.measuring.raised_layers import exception_rows
 from calispan.pipeline.measuring.sizes import why_so_large
 from calispan.pipeline.quantizing.evaluator import RuntimeEvaluator
 from calispan.pipeline.quantizing.feeds import Feed, ranked_tensors
+from calispan.pipeline.quantizing.own_ranges import own_ranges
 from calispan.pipeline.quantizing.preparing import Prepared
 from calispan.pipeline.quantizing.request import Request, prepared_names
 from calispan.pipeline.report.account import Account, activations, target_flags
@@ -49,7 +50,7 @@ Preparing = Callable[[Sequence[Feed], Path], Prepared]
 class Quantization(ModelPlots):
     """What `quantize` chose, and the scores of every candidate that ran, best first."""
 
-    ranges: Ranges
+    method: str
     scores: Scores
     candidates: Mapping[str, Scores]
     candidates_scored_on: str
@@ -73,10 +74,12 @@ class Quantization(ModelPlots):
     size_note: str
     """Why the file is hardly smaller than the float model's, if it is."""
     _account: Account = field(compare=False)
+    _find_ranges: Callable[[], Ranges] = field(compare=False)
 
-    @property
-    def method(self) -> str:
-        return self.ranges.method
+    @cached_property
+    def ranges(self) -> Ranges:
+        """If the model was simplified, asking for them records it once more."""
+        return self._find_ranges()
 
     def rows(self) -> list[Row]:
         return [{"method": name, **scores.row()} for name, scores in self.candidates.items()]
@@ -116,6 +119,7 @@ def summarise(
     size: int,
     speed: float,
     given: Dataset,
+    calibration: Sequence[Feed],
 ) -> Quantization:
     model, (recipe, outcome, scores, _), scored = request.model, best, final.feeds[0].dataset
     assert outcome and scores
@@ -126,6 +130,7 @@ def summarise(
     ]
     kind = "held-out sample" if recipe.held_out else "calibration sample"
     ranges = next(each for each in tuning.candidates if each.method == recipe.method)
+    ranges = replace(ranges, method=recipe.label)
     few = [
         Feed(x, data.chunk(data.samples)) for x, data in final.on_fewer(_SAMPLES_FOR_DEPTH).feeds
     ]
@@ -161,7 +166,7 @@ def summarise(
         can_be_finer=bool(recipe.target.fallbacks),
     )
     return Quantization(
-        replace(ranges, method=recipe.label),
+        recipe.label,
         scores,
         {trial.recipe.label: trial.scores for trial in ranked if trial.scores},
         plural(tuning.evaluator.samples, "calibration sample" if request.goal.asks_more else kind),
@@ -177,6 +182,9 @@ def summarise(
         speed=speed,
         size_note=size_note,
         _account=account,
+        _find_ranges=partial(replace, ranges)
+        if lineage.before is lineage.after
+        else partial(own_ranges, ranges, model, calibration),
     )
 
 

@@ -12,7 +12,7 @@ from calispan.tasks.graph.edits import Edits, LayerEdit
 from calispan.tasks.schemes.format import along
 
 # A larger offset may be a mask, or far from the signal. In a bias, it would stretch the range.
-_LARGEST_OFFSET = 64
+_LARGEST_OFFSET = 32
 
 
 class _Affine(NamedTuple):

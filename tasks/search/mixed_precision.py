@@ -22,7 +22,7 @@ from calispan.tasks.targets.recipe import Decision, Reason, Recipe
 
 _MOST_PUT_BACK, _MOST_PUT_BACK_SLOWLY = 24, 2
 _PREDICTIONS, _CLOSE_ENOUGH, _LEAST_SHARE = 4, 8, 1e-9
-_ROOM_DB, _MOST_LOWERED = 2, 4
+_ROOM_DB, _MOST_LOWERED, _FEW = 2, 4, 24
 _PIECES_COST = 0.02  # As a share of that of any other float output, since no layer can mend it.
 _LAYER_COST_IN_REPAIR = 0.5  # A fault lies in few layers, whatever their size.
 
@@ -94,7 +94,9 @@ def raise_fewest(
     everything = score_one(evaluator, recipe_for(units))
     if not units or not everything.meets(goal):
         return Raised(list(units), everything, harms)
-    harms |= measure_harms(evaluator, goal, start, units, recipe_for)
+    # One dynamic layer too many costs next to nothing, so it is not worth a long search.
+    thorough = evaluator.builds_quickly and not (to.is_hybrid and to.activations and units[_FEW:])
+    harms |= measure_harms(evaluator, goal, start, units, recipe_for, thorough)
 
     def cost(unit: Unit) -> float:
         base = _LAYER_COST_IN_REPAIR if goal.ruin_only else target.layer_cost
@@ -104,7 +106,7 @@ def raise_fewest(
         return base + share + (size or 0) + target.io_cost * ends
 
     ranked = sorted(units, key=lambda unit: -harms[unit].share / cost(unit))
-    tries = _MOST_PUT_BACK if evaluator.builds_quickly else _MOST_PUT_BACK_SLOWLY
+    tries = _MOST_PUT_BACK if thorough else _MOST_PUT_BACK_SLOWLY
     left = len(ranked).bit_length() + tries
     with evaluator.progress("Searching", left) as advance:
 
@@ -116,9 +118,7 @@ def raise_fewest(
 
         shares = np.array([harms[unit].share for unit in ranked])
         known = {0: start, len(ranked): everything}
-        count = _shortest(
-            goal, shares, known, lambda n: tried(ranked[:n]), evaluator.builds_quickly
-        )
+        count = _shortest(goal, shares, known, lambda n: tried(ranked[:n]), thorough)
         chosen = _put_back(ranked[:count], lambda x: tried(x).meets(goal), harms, tries)
         advance(left)
     return Raised(chosen, score_one(evaluator, recipe_for(chosen)), harms)

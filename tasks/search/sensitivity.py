@@ -70,8 +70,9 @@ def measure_harms(
     start: Trial,
     units: Sequence[Unit],
     raising: Callable[[Sequence[Unit]], Recipe],
+    thorough: bool,
 ) -> dict[Unit, Harm]:
-    few, budget = few_of(evaluator), _BUILDS if evaluator.builds_quickly else _SLOW_BUILDS
+    few, budget = few_of(evaluator), _BUILDS if thorough else _SLOW_BUILDS
     rest = score_one(few, raising(units)).scores
     floor = {part[:2]: part.noise for part in rest.parts if not part.fault} if rest else {}
     waiting = _split(units, len(units) if len(units) <= budget // 2 else _GROUPS)
@@ -106,7 +107,9 @@ def _harm(trial: Trial, floor: Mapping[tuple[str, str], float], goal: Goal, star
         if limit < math.inf:
             share = (part.noise - fixed) / max(limit - fixed, limit / 10)
             harms.append(Harm(share, f"{part} when it alone is quantized"))
-    return max(harms, key=lambda harm: harm.share)
+    # The whole and its pieces come first, and say more than a channel that fares much the same.
+    worst = max(harm.share for harm in harms)
+    return Harm(worst, next(harm.words for harm in harms if harm.share >= worst / 2))
 
 
 def _allowed(scores: Scores, goal: Goal, start: Trial) -> list[float]:

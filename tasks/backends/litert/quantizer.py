@@ -21,7 +21,7 @@ from calispan.tasks.backends.litert.circle_operators import (
 )
 from calispan.tasks.backends.litert.describe import FLOAT_TYPES
 from calispan.tasks.backends.litert.editor import GraphEditor
-from calispan.tasks.backends.litert.finer_forms import global_pools_to_means
+from calispan.tasks.backends.litert.finer_forms import clip_addends, global_pools_to_means
 from calispan.tasks.backends.litert.flatbuffer import grid_of, text
 from calispan.tasks.backends.litert.graph import graph_of
 from calispan.tasks.backends.litert.greeting import without_greeting
@@ -54,8 +54,9 @@ class _Quantizer(quantizer.Quantizer):  # type: ignore[misc]
 def quantize(prepared: ModelFiles, edits: Edits, recipe: Recipe) -> tuple[bytes, Outcome]:
     tree, is_circle = edited(prepared, edits), prepared.model.format == "circle"
     target, activations = recipe.target, recipe.target.scheme.activations
-    if target.form is Form.TUNED and not (is_circle and activations == INT8):  # onert lacks it.
-        for editor in GraphEditor.of_all(tree):
+    for editor in GraphEditor.of_all(tree):
+        clip_addends(editor, recipe)
+        if target.form is Form.TUNED and not (is_circle and activations == INT8):  # onert lacks it.
             global_pools_to_means(editor)
     tidy(tree)
     graph, signatures = graph_of(tree), flatbuffer.signature_names(tree)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 import onnx_ir as ir
 from onnx_ir.passes.common import IdentityEliminationPass, LiftConstantsToInitializersPass
 
-from calispan.tasks.backends.onnx.constant_folding import decided_branch, fold_constants
+from calispan.tasks.backends.onnx.constant_folding import decide_branches, fold_constants
 from calispan.tasks.backends.onnx.fused_forms import RUNTIME_DOMAIN
 from calispan.tasks.backends.onnx.graph import zero_pads
 from calispan.tasks.backends.onnx.ir_models import drop_unused, infer_shapes, read_model, serialised
@@ -77,7 +77,7 @@ def _padded_convolution(new: Rewriting) -> None:
 
 RULES: dict[str, Rule] = {
     "constants": _constants,
-    "decided branches": _for_each("If", decided_branch),
+    "decided branches": decide_branches,
     "dropouts": _for_each("Dropout", _idle_dropout),
     "copies": lambda model, _: IdentityEliminationPass()(model),
     **{name: _for_each(name, rewrite, RUNTIME_DOMAIN) for name, rewrite in FUSED.items()},

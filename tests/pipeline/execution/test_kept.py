@@ -18,7 +18,7 @@ def test_later_tries_record_nothing_and_give_the_same_models(build, monkeypatch)
         {"method": "minmax"},
         {"method": "auto"},
         {"method": "moving-average", "moving_avg_batch": 3},
-        {"method": "mse", "corrections": {"op_0": (-4, 4)}},
+        {"method": "mse", "corrections": {"input_0": (-4, 4)}},
         {"method": "minmax", "dtype": "int16"},
     ]
 

@@ -26,8 +26,9 @@ def test_min_sqnr_raises_the_layers_that_harm_most(uneven, run, samples):
     assert before["sqnr_db"] < 22 and not before["held_out"]
     assert after["sqnr_db"] >= 28 and after["held_out"]
     assert sqnr(infer(uneven, unseen), infer(output, unseen)) > 27
-    assert weight_types(output) == ["float32", "int8", "int8"]
-    assert after["integer_multiply_adds"] == pytest.approx(384 / 448)
+    raised = {row["name"]: row["precision"] for row in after["exceptions"]}
+    assert raised["second"] == "dynamic" and not {"first", "y"} & raised.keys()
+    assert weight_types(output) == ["int8"] * 3 and after["integer_multiply_adds"] == 1
     assert after["size"] == output.stat().st_size
 
 
@@ -187,7 +188,9 @@ def test_plain_onnx_is_as_onnx_runtimes_quantizer_writes_it():
     from onnxruntime import quantization
 
     model, data = models.onnx_cnn(Path("m.onnx")), random_samples(30, (1, 3, 8, 8))
-    result = calispan.quantize(data, model, "ours.onnx", method="minmax")
+    # A range of the convolution's own keeps the norm after it from being folded.
+    own = {"conv": calispan.estimate_ranges(calispan.record(data, model))["conv"]}
+    result = calispan.quantize(data, model, "ours.onnx", method="minmax", corrections=own)
     calispan.export_ranges(result.ranges, "cache.json", model, to="onnxruntime")
     options = {"calibration_cache_path": "cache.json", "per_channel": True, "reduce_range": True}
     quantization.quantize_static(model, "theirs.onnx", None, **options)

@@ -144,7 +144,7 @@ def test_nothing_to_quantize_is_an_error_that_says_why(run, samples):
     weights, shape = {"w": random_samples(16, (16,))}, {"x": (1, 16)}
     doubles = models.onnx_model(ONNX, [("MatMul", ["x", "w"], "y")], shape, weights, "float64")
     assert "float64" in run(doubles, status=1)[1].err
-    nodes = [("Einsum", ["x", "w"], "h", {"equation": "bi,io->bo"}), ("Relu", ["h"], "y")]
+    nodes = [("Einsum", ["x", "w"], "h", {"equation": "bi,io->bio"}), ("Relu", ["h"], "y")]
     assert "h (Einsum)" in run(models.onnx_model(ONNX, nodes, shape, weights), status=1)[1].err
     waves = models.chain(Path("m.tflite"), ["SIN", "COS"], (1, 16))
     assert "t1 (SIN), t2 (COS)" in run(waves, "--no-repair", status=1)[1].err
@@ -166,7 +166,7 @@ def test_a_product_with_constant_weights_works_with_and_without_xnnpack(batch, r
         )
 
 
-@pytest.mark.parametrize(("kind", "constant"), [("Max", [0]), ("Div", np.linspace(0.001, 5, 16))])
+@pytest.mark.parametrize(("kind", "constant"), [("Max", [0]), ("Pow", [2])])
 def test_one_operator_does_not_stop_the_model(kind, constant, net, run, samples):
     model = net.save(net.op(kind, [net.dense("x", "h"), constant], "y"))
     output, outcome = run(model)
@@ -212,9 +212,18 @@ def test_a_poor_model_has_only_its_culprit_raised(net, run, samples):
 
 
 def test_a_failed_repair_writes_nothing(run):
-    net = Net(".onnx")
+    net = Net(".circle")
     model = net.save(net.dense("x", "y", 4, gain=[1e4, 1e-3, 1, 1]))
-    assert "The cause is y (Gemm)" in run(model, status=1)[1].err
+    assert "The cause is y (FULLY_CONNECTED)" in run(model, status=1)[1].err
+
+
+def test_a_layer_whose_result_needs_floats_keeps_its_integer_weights(net, run, samples):
+    model = net.save(net.dense("x", "y", 4, gain=[1e4, 1e-3, 1, 1]))
+    output, outcome = run(model, "--json")
+    assert exceptions(outcome)["y"]["precision"] == "dynamic"
+    assert weight_types(output) == ["int8"]
+    wanted, found = infer(model, samples), infer(output, samples)
+    assert min(sqnr(wanted[..., i], found[..., i]) for i in range(4)) > 30
 
 
 def test_an_output_that_is_no_tensor_is_passed_over(run, samples):
