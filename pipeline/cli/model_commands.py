@@ -12,12 +12,16 @@ import calispan
 from calispan.pipeline.cli import options
 from calispan.pipeline.cli.console import print_json, print_line, print_table, print_top
 from calispan.tasks.methods import METHODS
-from calispan.tasks.schemes import DEFAULT_DTYPE, DTYPES, IO_TYPES
+from calispan.tasks.schemes import DTYPES, HYBRIDS, IO_TYPES, TARGET_NAMES
 from calispan.tasks.support.errors import CheckFailedError, listing, plural
 
 _report_option = click.option(
     "--report", metavar="FILE.html", help="Also explain it in a web page."
 )
+
+
+def _target_option(words: str) -> options.Decorator:
+    return click.option("--target", type=options.choice(*TARGET_NAMES), help=words)
 
 
 def _goal_options(effect: str) -> options.Decorator:
@@ -53,11 +57,12 @@ def _goal_options(effect: str) -> options.Decorator:
     default="auto",
     help="auto chooses one and tunes the model, judged on held-out samples.  [default: auto]",
 )
+@_target_option("What the model is for.  [default: cpu, litert or one, by its format]")
 @click.option(
     "--dtype",
-    type=options.choice(*DTYPES),
-    default=DEFAULT_DTYPE,
-    help="The activations' type. uint8 is ONE's own scheme, for .circle.  [default: int8]",
+    type=options.choice(*DTYPES, *HYBRIDS),
+    help="The activations' type. dynamic rounds them as it runs, and weights leaves them floats.  "
+    "[default: the target's]",
 )
 @click.option(
     "--weight-bits",
@@ -135,6 +140,7 @@ def quantize(
     if result.size_note:
         print_line(result.size_note)
     print_line(f"Speed: {result.speed:.2f} times the float model's, on one thread here.")
+    print_line(f"Target: {result.check['target']}. {result.check['summary']}")
     kind = "held-out sample" if result.held_out else "calibration sample"
     print_line(f"The final score is from {plural(len(result.scored_samples), kind)}.")
     print_line(f"Wrote {output}, calibrated by {result.method}: {result.scores}.")
@@ -182,6 +188,7 @@ def _print_exceptions(rows: Sequence[Mapping[str, Any]]) -> None:
 @click.command()
 @options.reads_data(model_required=True, runs_model=True)
 @click.option("--quantized", required=True, metavar="FILE", help="The model to score.")
+@_target_option("Also check the model for this. Exit with status 1 if it is rejected.")
 @_goal_options("Exit with status 1 if it is missed.")
 @options.top_option
 @_report_option
@@ -210,6 +217,8 @@ def compare(
         if result.scores.ruined:
             print_line(f"It is ruined: {listing(result.scores.ruined)}.")
         print_line(f"Size: {result.size:,} bytes.")
+        if result.check:
+            print_line(f"Target: {result.check['target']}. {result.check['summary']}")
         click.echo()
         print_line(
             f"{len(result.tensors)} of {plural(len(model.tensors), 'tensor')} match by name."

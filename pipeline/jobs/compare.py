@@ -13,14 +13,15 @@ from calispan.pipeline.execution.job import entry_fingerprint, token_of
 from calispan.pipeline.execution.kept import finish_kept, open_kept
 from calispan.pipeline.execution.schedulers import Scheduler, open_scheduler
 from calispan.pipeline.execution.work_store import WorkStore
+from calispan.pipeline.measuring.checking import checked
 from calispan.pipeline.measuring.inputs import open_inputs
 from calispan.pipeline.measuring.raised_layers import exception_rows, float_layer_rows
 from calispan.pipeline.measuring.scoring import criteria_for, ranking_job, scoring_job
 from calispan.pipeline.measuring.screening import without_bad_samples
-from calispan.pipeline.measuring.timing import measure_speed
+from calispan.pipeline.measuring.timing import measure_speed, slowest_operators
 from calispan.pipeline.publishing.outputs import PathArg, job_inputs
 from calispan.pipeline.publishing.publication import open_files
-from calispan.pipeline.report.account import Account, activations, target_flags
+from calispan.pipeline.report.account import Account, activations, check_row
 from calispan.pipeline.report.model_charts import ModelPlots
 from calispan.pipeline.report.model_page import model_page
 from calispan.pipeline.report.page import check_page_name
@@ -49,7 +50,9 @@ from calispan.tasks.storage.paths import as_path
 from calispan.tasks.support.errors import CalispanError, plural
 from calispan.tasks.support.python_terms import public
 from calispan.tasks.support.text_table import Row
+from calispan.tasks.targets import choose_target
 from calispan.tasks.targets.recipe import Recipe
+from calispan.tasks.targets.target import Target
 from calispan.tasks.work.score import Criteria, Metric
 
 
@@ -64,11 +67,14 @@ class Comparison(ModelPlots):
     """The quantized file's, in bytes."""
     shortfalls: list[str]
     """Why it fails the check, in words. Empty if it passes."""
+    check: Row | None
+    """With a target: `how` the model was checked and `by` what, and a `summary` of that."""
     _account: Account = field(compare=False)
 
     def to_dict(self) -> dict[str, Any]:
         """Everything as plain data, as `compare --json` prints it."""
-        figures = {"size": self.size, "shortfalls": self.shortfalls, "tensors": self.tensors}
+        figures: Row = {"size": self.size, "shortfalls": self.shortfalls, "check": self.check}
+        figures["tensors"] = self.tensors
         return {"samples": self.samples, **self.scores.to_dict(), **figures}
 
     def __repr__(self) -> str:
@@ -83,6 +89,7 @@ def compare(
     *,
     signature: str | None = None,
     state: str | None = None,
+    target: str | None = None,
     min_sqnr: float | None = None,
     max_drop: float | None = None,
     labels: LabelsLike | None = None,
@@ -103,6 +110,8 @@ def compare(
         quantized: The model to score.
         signature: The entry point that the data feeds, if not the model's first subgraph.
         state: For a model that keeps state between calls: "stream" or "reset".
+        target: Also check the model for this hardware or runtime, as `quantize` does. What it
+            rejects is listed in `shortfalls`.
         min_sqnr: Decibels that every output should reach. A miss is listed in `shortfalls`.
             Without a bar, so is whatever makes the model poor.
         max_drop: How far the accuracy or `metric` may fall, likewise.
@@ -129,12 +138,17 @@ def compare(
         )
     goal, graph = Goal(min_sqnr=min_sqnr, max_drop=max_drop), read_graph(with_content(model))
     followed = None if recipe is None else recipe_json.read_for(as_path(recipe), model)
+    table = choose_target(model, name=target) if target else None
+    if table and quantized.format != table.format:
+        raise CalispanError(f"{quantized.label}: --target {target} needs a .{table.format} model.")
+    simulated = any(x and x.simulated for x in (table, followed and followed.target))
     if report is not None:
         check_page_name(report)
     digests = {
         "model": model.digest,
         "quantized model": quantized.digest,
         **entry_fingerprint(model),
+        **({"arithmetic": "float"} if simulated else {}),
     }
     inputs, paths = [*job_inputs(dataset, model), quantized.path], [report] if report else []
     settings = dataset.fingerprint(), digests, goal, str(labels), metric, followed
@@ -144,7 +158,8 @@ def compare(
         dataset = without_bad_samples(dataset, where, progress)
         criteria = criteria_for(dataset, labels, metric, goal)
         criteria = criteria._replace(
-            parts=output_parts(graph, model.entry, _shared(model, quantized, graph))
+            parts=output_parts(graph, model.entry, _shared(model, quantized, graph)),
+            simulated=simulated,
         )
         with unchanged(dataset):
             distinct_samples(dataset, 2)
@@ -154,6 +169,7 @@ def compare(
             scores, errors = _measured(dataset, model, quantized, criteria, where, kept, progress)
         tensors = rank_tensors(errors, model, graph)
         shortfalls = [*goal.blind_spots(scores), *goal.shortfalls(scores)]
+        check, rejected = _checked(table, model, quantized, dataset, criteria)
         steps = None
         if followed:
             steps = [{"step": x, "gain_db": y, "kept": True} for x, y in followed.steps.items()]
@@ -170,12 +186,30 @@ def compare(
             measure_tensors=partial(list, activations(tensors, graph)),
             steps=steps,
             exceptions=_raised(model, quantized, followed) if report else (),
-            shortfalls=shortfalls if goal.asks_more else goal.blind_spots(scores),
-            target_flags=target_flags(followed) if followed else (),
-            can_be_finer=not followed or bool(followed.target.fallbacks),
+            shortfalls=[*(shortfalls if goal.asks_more else goal.blind_spots(scores)), *rejected],
+            target=followed.target if followed else table,
+            check=check["summary"] if check else "",
+            times=slowest_operators(with_content(quantized), dataset) if report else (),
         )
         publish({x: [model_page(account, x.absolute().parent)] for x in map(as_path, paths)})
-    return Comparison(len(dataset), scores, tensors, account.size, shortfalls, account)
+    return Comparison(
+        len(dataset), scores, tensors, account.size, shortfalls + rejected, check, account
+    )
+
+
+def _checked(
+    target: Target | None, model: Model, quantized: Model, dataset: Dataset, criteria: Criteria
+) -> tuple[Row | None, list[str]]:
+    if not target:
+        return None, []
+    verdict = checked(target, with_content(model), with_content(quantized), dataset, criteria.parts)
+    found = [f"{verdict.by or target.name} rejects {fault}" for fault in verdict.faults]
+    for ours, theirs in (
+        zip(quantized.inputs, model.inputs, strict=True) if target.name == "cpu" else ()
+    ):
+        if ours.dtype != theirs.dtype:
+            found.append(f"its input {ours.name} is {ours.dtype}, but cpu keeps {theirs.dtype}")
+    return check_row(target, verdict), found
 
 
 def _shared(model: Model, quantized: Model, graph: Graph) -> set[str] | None:

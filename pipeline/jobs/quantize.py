@@ -19,7 +19,13 @@ from calispan.pipeline.publishing.outputs import (
 from calispan.pipeline.publishing.publication import open_files
 from calispan.pipeline.quantizing.feeds import fingerprint_of, open_feeds
 from calispan.pipeline.quantizing.flow import Place, make_model
-from calispan.pipeline.quantizing.request import Request, by_name, named_method, patterns
+from calispan.pipeline.quantizing.request import (
+    Request,
+    by_name,
+    named_method,
+    patterns,
+    range_type,
+)
 from calispan.pipeline.quantizing.result import Quantization
 from calispan.pipeline.quantizing.tuned_float import tuned_float_paths
 from calispan.pipeline.report.model_page import model_page
@@ -32,7 +38,7 @@ from calispan.tasks.formats import recipe_json
 from calispan.tasks.formats.labels import LabelsLike
 from calispan.tasks.methods import ClippingOptions
 from calispan.tasks.models.model import Model
-from calispan.tasks.schemes import DEFAULT_DTYPE
+from calispan.tasks.schemes import DTYPES
 from calispan.tasks.search.acceptance import NoWorkingModelError
 from calispan.tasks.steps import statistics_for_steps
 from calispan.tasks.storage.paths import as_path
@@ -53,7 +59,8 @@ def quantize(
     signature: str | None = None,
     state: str | None = None,
     method: str = "auto",
-    dtype: str = DEFAULT_DTYPE,
+    target: str | None = None,
+    dtype: str | None = None,
     weight_bits: int | None = None,
     corrections: Mapping[str, tuple[float, float]] | None = None,
     keep_float: str | Iterable[str] = (),
@@ -88,7 +95,11 @@ def quantize(
         state: For a model that keeps state between calls: "stream" or "reset".
         method: One of `estimate_ranges`, or "auto", which chooses among them and then tunes
             the model, keeping each step that measures better on held-out samples.
-        dtype: The activations' type: "int8" or "int16"; or, for .circle, ONE's own "uint8".
+        target: The hardware or runtime that the model is for, whose checker it must pass: "cpu",
+            "litert", "ethos-u", "tflite-micro", "onert", "one", "openvino", "qnn" or "tensorrt".
+            By default it is "cpu" for .onnx, "litert" for .tflite and "one" for .circle.
+        dtype: The activations' type, if not the target's own: "int8", "int16" or "uint8"; or
+            "dynamic", to round them as the model runs; or "weights", to leave them floats.
         weight_bits: 7 or 8. The default is 7 for ONNX with int8 activations, since 8 can overflow
             on x86 processors without VNNI, and 8 otherwise.
         corrections: The (min, max) to give some tensors instead, by name or key.
@@ -120,18 +131,21 @@ def quantize(
         progress: Show progress on standard error.
         options: Those of the named method, as in `estimate_ranges`.
     """
-    named = named_method(method, dtype, options)
+    named_method(method, DTYPES[0], options)  # Before a large model is read.
     model = load_model(model, signature=signature, state=state)
     require(*writer_for(model.format).NEEDS)
-    target, stored = choose_target(model, dtype, weight_bits, integer_only), None
-    if recipe is not None:
-        stored = _read_recipe(as_path(recipe), model, method, dtype, weight_bits, integer_only)
-        target = stored.target
+    if recipe is None:
+        table, stored = choose_target(model, dtype, weight_bits, integer_only, target), None
+    else:
+        stored = _read_recipe(
+            as_path(recipe), model, method, target, dtype, weight_bits, integer_only
+        )
+        table = stored.target
     feeds, model = open_feeds(data, model)
     request = Request(
         model,
-        named,
-        target,
+        named_method(method, range_type(table), options),
+        table,
         by_name(model, corrections),
         patterns(keep_float),
         patterns(keep_int16),
@@ -140,6 +154,7 @@ def quantize(
         keep_outliers,
         as_path(output),
         None if tuned_float is None else as_path(tuned_float),
+        report is not None,
     )
     inputs = [path for feed in feeds for path in job_inputs(feed.dataset, model)]
     paths = _checked_paths(request, save_recipe, report)
@@ -187,17 +202,22 @@ def _checked_paths(request: Request, recipe: PathArg | None, report: PathArg | N
 
 
 def _read_recipe(
-    path: Path, model: Model, method: str, dtype: str, weight_bits: int | None, integer_only: bool
+    path: Path,
+    model: Model,
+    method: str,
+    name: str | None,
+    dtype: str | None,
+    weight_bits: int | None,
+    integer_only: bool,
 ) -> Recipe:
     recipe = recipe_json.read_for(path, model)
     target, weights = recipe.target, recipe.target.scheme.weights
     for flag, fits in {
         "--method": method in ("auto", recipe.method),
-        "--dtype": dtype in (DEFAULT_DTYPE, target.scheme.name),
+        "--target": name in (None, target.name),
+        "--dtype": dtype in (None, DTYPES[0], target.scheme.dtype),
         "--weight-bits": weight_bits in (None, weights and weights.bits),
     }.items():
         if not fits:
             raise CalispanError(f"{path}: has its own {flag}. Leave that flag out, or the recipe.")
-    return replace(
-        recipe, target=replace(target, allows_float=target.allows_float and not integer_only)
-    )
+    return replace(recipe, target=replace(target, integer_only=target.integer_only or integer_only))

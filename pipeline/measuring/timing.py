@@ -8,8 +8,12 @@ from calispan.tasks.backends.protocol import Probes
 from calispan.tasks.datasets.dataset import Dataset
 from calispan.tasks.models.files import ModelFiles
 from calispan.tasks.support.errors import warn
+from calispan.tasks.support.processor import has_int8_products
+from calispan.tasks.support.text_table import Row
+from calispan.tasks.targets.target import Target
 
 _FEWEST_RUNS, _MOST_RUNS, _SECONDS = 3, 200, 0.25
+_SLOWEST = 10
 _BRIEFEST_SECONDS = 2.5e-4  # Briefer runs are too noisy to warn about.
 
 
@@ -35,12 +39,31 @@ def _seconds(
     return quickest[0], quickest[1]
 
 
-def measure_speed(float_model: ModelFiles, quantized: ModelFiles, dataset: Dataset) -> float:
-    """As a multiple of the float model's. It warns if that is clearly below 1."""
+def measure_speed(
+    float_model: ModelFiles, quantized: ModelFiles, dataset: Dataset, target: Target | None = None
+) -> float:
+    """As a multiple of the float model's. It warns if that is clearly below 1, and matters."""
     exact, own = _seconds(float_model, quantized, dataset)
-    if exact / own < SLOWER and own > _BRIEFEST_SECONDS:
+    is_for_here = not target or target.name in ("cpu", "litert")
+    if is_for_here and exact / own < SLOWER and own > _BRIEFEST_SECONDS:
+        cause = (
+            "Its layers are too small to repay the rounding of their inputs."
+            if has_int8_products()
+            else "The processor lacks VNNI, so its int8 products are hardly faster than float ones."
+        )
         warn(
             f"On this processor, the quantized model is slower than the float one: it runs at "
-            f"{exact / own:.2f} times its speed. Time it on the hardware that it is for."
+            f"{exact / own:.2f} times its speed. {cause} Time it on the hardware that it is for. "
+            "With --dtype weights, a model is as small, and runs as float does."
         )
     return exact / own
+
+
+def slowest_operators(quantized: ModelFiles, dataset: Dataset) -> list[Row]:
+    (sample,) = dataset.chunk(dataset.samples[:1]).load()
+    times = runtime_for(quantized.model.format).operator_times(quantized, sample.tensors)
+    total = sum(each.seconds for each in times) or 1
+    return [
+        {"name": name, "kernel": kernel, "milliseconds": 1000 * seconds, "share": seconds / total}
+        for name, kernel, seconds in sorted(times, key=lambda each: -each.seconds)[:_SLOWEST]
+    ]

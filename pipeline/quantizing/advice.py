@@ -8,7 +8,8 @@ from calispan.tasks.graph import Graph
 from calispan.tasks.schemes.scheme import ACTIVATIONS, FLOAT
 from calispan.tasks.search.evaluator import Trial
 from calispan.tasks.search.orders import Orders
-from calispan.tasks.support.errors import CalispanError, listing, warn
+from calispan.tasks.support.errors import CalispanError, listing, log, warn
+from calispan.tasks.support.processor import has_int8_products
 from calispan.tasks.targets.recipe import Bounds, Decision, Recipe
 
 
@@ -42,6 +43,11 @@ def advise(goal: Goal, graph: Graph, trial: Trial) -> None:
             warn(
                 f"The {side} {name} is float32, not {recipe.target.scheme.name}, since {each.why}."
             )
+    if recipe.target.prices and not recipe.target.scheme.activations and not has_int8_products():
+        log.info(
+            "No quantized form is faster than float here, since this processor lacks VNNI. So only "
+            "the weights are integers. For a processor that has it, or for Arm, add --dtype int8."
+        )
     if scores.ruined:
         warn(f"The model is written as it is, but it is ruined: {listing(scores.ruined, 3)}.")
     elif not goal.asks_more and (poor := Goal().shortfalls(scores)):

@@ -128,7 +128,9 @@ class RuntimeEvaluator:
     def _scored(self, feed: Feed, models: Sequence[ModelFiles]) -> list[Scores | CalispanError]:
         reference, where = feed.into(self.reference), self.builder.where
         parts = self.parts[reference.model.entry]
-        criteria = (self.criteria if feed is self.feeds[0] else Criteria(()))._replace(parts=parts)
+        criteria = (self.criteria if feed is self.feeds[0] else Criteria(()))._replace(
+            parts=parts, simulated=self.builder.evidence.target.simulated
+        )
         entered = list(map(feed.into, models))
         return execute(
             scoring_job(feed.dataset, reference, entered, criteria, where, self.cache), where

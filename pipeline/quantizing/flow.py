@@ -22,10 +22,11 @@ from calispan.pipeline.quantizing.data_check import DataCheck
 from calispan.pipeline.quantizing.evaluator import RuntimeEvaluator
 from calispan.pipeline.quantizing.feeds import Feed, sampled
 from calispan.pipeline.quantizing.few_samples import cross_validated
+from calispan.pipeline.quantizing.fitting import fitted
 from calispan.pipeline.quantizing.given_recipe import followed
 from calispan.pipeline.quantizing.preparing import prepared_model
-from calispan.pipeline.quantizing.request import Request
-from calispan.pipeline.quantizing.result import Quantization, summarise
+from calispan.pipeline.quantizing.request import Request, range_type
+from calispan.pipeline.quantizing.result import Finished, Quantization, summarise
 from calispan.pipeline.quantizing.trial_log import trial_log
 from calispan.pipeline.quantizing.tuned_float import tuned_float_files
 from calispan.tasks.backends import exported, stored_size, writer_for
@@ -51,12 +52,10 @@ from calispan.tasks.support.errors import (
     CalispanError,
     CheckFailedError,
     listing,
-    log,
     plural,
     warn,
 )
 from calispan.tasks.targets.recipe import Recipe
-from calispan.tasks.work.build import Built
 from calispan.tasks.work.score import Criteria
 
 _CLIPS_FROM_CONVOLUTIONS = 0.1
@@ -104,7 +103,7 @@ def make_model(
     )
     # A recipe names every tensor that it was made with, so it gets the very same graph again.
     kept = {*stored[0].ranges, *stored[0].operators} if stored else set(request.corrections)
-    preparing = partial(prepared_model, model, request.target.scheme, kept)
+    preparing = partial(prepared_model, model, request.target, kept)
     prepared, lineage, unsimplified, original, parts = preparing(feeds, scratch)
     graph, orders = lineage.after, request.orders(lineage)
     shapes = {name: x.shape for name, x in sampled(prepared, feeds, open_shapes(graph)).items()}
@@ -131,34 +130,24 @@ def make_model(
         tuning, final, best = _search(request, orders, feeds, split, calibrator, final)
 
     recipe = replace(best.recipe, held_out=split.held_out, model_digest=model.digest)
-    (built,) = builder.build([recipe])
     # An earlier job's score is good enough to choose by, but not to vouch for the file.
     best = final.run([recipe])[0] if place.kept else best._replace(recipe=recipe)
-    best = accepted(final, request.goal, best, writer.counts_as_float)
-    assert isinstance(built, Built)
+    accept = partial(accepted, final, request.goal, counts_as_float=writer.counts_as_float)
+    best, built, verdict = fitted(final, best, accept, may_change=not stored)
     check_orders(orders, graph, best)
     advise(request.goal, graph, best)
-    if caveat := writer.deployment_caveat(built.files):
-        log.info(caveat)
     files, first = exported(built.files, model, request.output), feeds[0]
     size = sum(len(piece) for pieces in files.values() for piece in pieces)
-    speed = measure_speed(first.into(prepared), first.into(built.files), first.dataset)
+    speed = measure_speed(
+        first.into(prepared), first.into(built.files), first.dataset, request.target
+    )
     if request.tuned_float:
         files |= tuned_float_files(
             builder, best.recipe, split.calibration, model, request.tuned_float
         )
+    finished = Finished(best, built.files, size, speed, verdict)
     result = summarise(
-        request,
-        preparing,
-        lineage,
-        tuning,
-        final,
-        best,
-        built.files,
-        size,
-        speed,
-        first.dataset,
-        split.calibration,
+        request, preparing, lineage, tuning, final, finished, first.dataset, split.calibration
     )
     return Made(result, files, recipe_json.encode(best.recipe, graph))
 
@@ -186,7 +175,9 @@ def _search(
     known = {x: y for x, y in orders.corrections.items() if x in graph.sources or x in graph.makers}
     # Beside a bar of the user's own, the held-out samples choose nothing.
     choosing = steering.on_fewer(final.samples) if goal.asks_more else final
-    tuning = Tuning(choosing, evidence, goal, make_candidates(runs, graph, methods, known), STEPS)
+    # Where no activation is rounded, there is none to even out.
+    steps = [x for x in STEPS if request.target.scheme.activations or not x.KEEPS_FUNCTION]
+    tuning = Tuning(choosing, evidence, goal, make_candidates(runs, graph, methods, known), steps)
 
     def plain(runs: Runs) -> Recipe:
         return drafted(
@@ -236,13 +227,13 @@ def _split(request: Request, feeds: Sequence[Feed], stored: Recipe | None) -> Sp
 
 def _methods(request: Request, evaluator: RuntimeEvaluator) -> list[Method]:
     """In a large model, smoothing sets the products' ranges, so only convolutions are clipped."""
-    names = list(METHODS)
-    if not evaluator.builds_quickly:
+    names = [MinMax.name] if request.target.scheme.is_hybrid else list(METHODS)
+    if names[1:] and not evaluator.builds_quickly:
         convolutions = [op.name for op in evaluator.graph.operators if op.kind is Kind.CONVOLUTION]
         share = evaluator.costs.multiply_add_share(convolutions) or 0
         clips = not request.target.allows_float or share > _CLIPS_FROM_CONVOLUTIONS
         names = [MinMax.name, *([LeastError.name] if clips else [])]
-    return [method_for(name, request.target.scheme.name, {}) for name in names]
+    return [method_for(name, range_type(request.target), {}) for name in names]
 
 
 def _holds_out(request: Request, dataset: Dataset, stored: Recipe | None) -> bool:

@@ -31,7 +31,7 @@ def followed(
                 f"{label}: '{name}' cannot have a precision. Give that to an operator's first "
                 "output, or give an input its type under io."
             )
-    ends = graph.floats(graph.inputs + graph.outputs) if recipe.target.integer_tensors else ()
+    ends = graph.floats(graph.inputs + graph.outputs) if recipe.target.integer_io else ()
     for name in recipe.io.keys() - set(ends):
         raise CalispanError(
             f"{label}: '{name}' under io is no input or output whose type can change."

@@ -30,8 +30,11 @@ from calispan.tasks.inference.rewrites import (
 from calispan.tasks.inference.sampling import sample_outputs
 from calispan.tasks.models.files import ModelFiles
 from calispan.tasks.models.model import Model
-from calispan.tasks.schemes.scheme import Scheme
+from calispan.tasks.support.errors import CalispanError, listing, log
 from calispan.tasks.support.memory import release_memory
+from calispan.tasks.targets.target import Target
+
+_SAMPLES_FOR_SHAPES = 256
 
 
 class Prepared(NamedTuple):
@@ -46,14 +49,16 @@ class Prepared(NamedTuple):
 
 
 def prepared_model(
-    model: Model, scheme: Scheme, kept: Collection[str], feeds: Sequence[Feed], scratch: Path | None
+    model: Model, target: Target, kept: Collection[str], feeds: Sequence[Feed], scratch: Path | None
 ) -> Prepared:
     """The `kept` tensors are not simplified away. Large weights move to `scratch`, if any."""
     original = with_content(model)
     if scratch and original.size > SMALL_MODEL_BYTES:
         original = working_copy(original, scratch)
         release_memory()
-    plain, graph = _with_plain_weights(prepare(original, scheme), feeds)
+    plain, graph = _with_plain_weights(
+        _shaped(prepare(original, target.scheme), target, feeds[0]), feeds
+    )
     few = {feed.into(original).model.entry: feed.some(SAMPLES_TO_CHECK) for feed in feeds}
     known = {tensor.name for tensor in model.tensors}
     parts = {entry: output_parts(graph, entry, known) for entry in few}
@@ -68,10 +73,31 @@ def prepared_model(
         )
 
     judged = {each.output for own in parts.values() for each in own}
-    files, simple = simplified((plain, graph), {*kept, *judged}, is_same)
+    files, simple = simplified((plain, graph), target, {*kept, *judged}, is_same)
     for entry in few if files is not original else ():
         check_same(original, outputs(original, entry), outputs(files, entry), parts[entry])
     return Prepared(files, Lineage(graph, simple), plain, original, parts)
+
+
+def _shaped(files: ModelFiles, target: Target, feed: Feed) -> ModelFiles:
+    """For a target that needs fixed shapes, with those of the data."""
+    inputs, few = feed.into(files).model.inputs, feed.some(_SAMPLES_FOR_SHAPES).dataset
+    if not target.fixed_shapes or not any(None in spec.shape for spec in inputs):
+        return files
+    shapes, *others = {tuple(x.shape for x in sample.tensors) for sample in few.load()}
+    try:
+        if others:
+            raise ValueError("the samples differ in theirs")
+        content = writer_for(target.format).with_fixed_shapes(feed.into(files), shapes)
+    except ValueError as error:
+        raise CalispanError(
+            f"{files.model.label}: --target {target.name} needs fixed shapes, but {error}. Export "
+            "the model with the shapes that it will get, and give samples of those."
+        ) from None
+    if content == files.content:
+        return files
+    log.info(f"{target.name} needs fixed shapes, so the model gets the data's: {listing(shapes)}.")
+    return derived(files.model, content)
 
 
 def _with_plain_weights(files: ModelFiles, feeds: Sequence[Feed]) -> tuple[ModelFiles, Graph]:

@@ -35,25 +35,45 @@ class Request:
     keep_outliers: bool
     output: Path
     tuned_float: Path | None
+    explains: bool = False
+    """Whether there will be a report, for which layers are blamed by trying them."""
 
     def __post_init__(self) -> None:
         model, target = self.model, self.target
         if self.io is not None:
             one_of("io", self.io, IO_TYPES)
-        if self.io not in (None, FLOAT.name) and not target.integer_tensors:
+        if self.io not in (None, FLOAT.name) and not target.integer_io:
             raise CalispanError(
-                f"{model.label}: a .{model.format} model keeps its float inputs and outputs. "
-                "Leave --io out."
+                f"{model.label}: for {target.name}, a .{model.format} model keeps its float inputs "
+                "and outputs. Leave --io out."
             )
-        if self.keep_int16 and target.wide not in (target.scheme, *target.fallbacks):
+        if self.io == FLOAT.name and target.integer_io and not target.has_float:
+            raise CalispanError(f"{target.float_ban} has no floats. Leave --io out.")
+        if self.keep_int16 and target.wide.bits != 16:
             raise CalispanError(
-                f"No kernel goes between {target.scheme.name} and {target.wide.name}. "
+                f"No kernel goes between {target.scheme.name} and int16 on {target.name}. "
                 "Use --keep-float, or leave --dtype out."
             )
         if not target.allows_float and self.keep_float:
             raise CalispanError(
-                "--integer-only and --keep-float contradict each other. Use --keep-int16 instead."
+                f"{target.float_ban} and --keep-float contradict each other. "
+                "Use --keep-int16 instead."
             )
+
+    def flags(self) -> list[str]:
+        """Those that another try must keep, for its model to be like this one."""
+        named = {"--keep-float": self.keep_float, "--keep-int16": self.keep_int16}
+        given = {
+            "--io": self.io,
+            "--method": self.method and self.method.name,
+            "--min-sqnr": self.goal.min_sqnr,
+        }
+        return [
+            *(x for flag, own in named.items() for pattern in own for x in (flag, pattern)),
+            *(x for flag, value in given.items() if value is not None for x in (flag, str(value))),
+            *(x for name, (a, b) in self.corrections.items() for x in ("--set", f"{name}={a},{b}")),
+            *["--keep-outliers"] * self.keep_outliers,
+        ]
 
     def orders(self, lineage: Lineage) -> Orders:
         """Each pattern is matched against the user's operators, and applies to their heirs."""
@@ -67,9 +87,13 @@ class Request:
         return Orders(self.corrections, matched("--keep-float", *self.keep_float), wide, self.io)
 
 
+def range_type(target: Target) -> str:
+    """The type that a method aims its ranges at."""
+    return target.scheme.dtype if target.scheme.dtype in DTYPES else DTYPES[0]
+
+
 def named_method(method: str, dtype: str, options: ClippingOptions) -> Method | None:
     one_of("method", method, ("auto", *METHODS))
-    one_of("dtype", dtype, DTYPES)
     tuned = [name for name, value in options.items() if value is not None and owners_of(name)]
     if method == "auto" and tuned:
         raise CalispanError(f"auto tries each method as it is. Choose one to set {min(tuned)}.")

@@ -4,17 +4,18 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from calispan.pipeline.execution.schedulers import open_scheduler
 from calispan.pipeline.measuring.raised_layers import exception_rows
 from calispan.pipeline.measuring.sizes import why_so_large
+from calispan.pipeline.measuring.timing import slowest_operators
 from calispan.pipeline.quantizing.evaluator import RuntimeEvaluator
 from calispan.pipeline.quantizing.feeds import Feed, ranked_tensors
 from calispan.pipeline.quantizing.own_ranges import own_ranges
 from calispan.pipeline.quantizing.preparing import Prepared
 from calispan.pipeline.quantizing.request import Request, prepared_names
-from calispan.pipeline.report.account import Account, activations, target_flags
+from calispan.pipeline.report.account import Account, activations, check_row
 from calispan.pipeline.report.model_charts import ModelPlots
 from calispan.tasks.backends import (
     derived,
@@ -26,6 +27,7 @@ from calispan.tasks.backends import (
     writer_for,
 )
 from calispan.tasks.backends.protocol import Outcome
+from calispan.tasks.checkers.verdict import Verdict
 from calispan.tasks.core.ranges import Ranges
 from calispan.tasks.core.scores import Scores
 from calispan.tasks.datasets.dataset import Dataset
@@ -35,6 +37,7 @@ from calispan.tasks.graph.lineage import Lineage
 from calispan.tasks.models.files import ModelFiles
 from calispan.tasks.models.model import Model
 from calispan.tasks.schemes.scheme import FLOAT
+from calispan.tasks.search.blame import blamed
 from calispan.tasks.search.evaluator import Trial, score_one
 from calispan.tasks.search.tuning import Tuning
 from calispan.tasks.storage.scratch import Scratch
@@ -44,6 +47,14 @@ from calispan.tasks.targets.recipe import Recipe
 
 _SAMPLES_FOR_DEPTH = 32
 Preparing = Callable[[Sequence[Feed], Path], Prepared]
+
+
+class Finished(NamedTuple):
+    trial: Trial
+    files: ModelFiles
+    size: int
+    speed: float
+    verdict: Verdict
 
 
 @dataclass(frozen=True, repr=False)
@@ -73,6 +84,10 @@ class Quantization(ModelPlots):
     """As a multiple of the float model's, on one thread of this machine."""
     size_note: str
     """Why the file is hardly smaller than the float model's, if it is."""
+    check: Row
+    """The `target`, `how` it was checked and `by` what, and a `summary` of that."""
+    blame: list[Row]
+    """With a report, the layers whose precision restores most, and what they gain together."""
     _account: Account = field(compare=False)
     _find_ranges: Callable[[], Ranges] = field(compare=False)
 
@@ -92,7 +107,16 @@ class Quantization(ModelPlots):
             **self.scores.to_dict(),
             **{
                 name: getattr(self, name)
-                for name in (*plain, "io", "exceptions", "steps", "speed", "size_note")
+                for name in (
+                    *plain,
+                    "io",
+                    "exceptions",
+                    "steps",
+                    "speed",
+                    "size_note",
+                    "check",
+                    "blame",
+                )
             },
             "candidates": self.rows(),
             "scored_samples": list(self.scored_samples),
@@ -114,13 +138,11 @@ def summarise(
     lineage: Lineage,
     tuning: Tuning,
     final: RuntimeEvaluator,
-    best: Trial,
-    quantized: ModelFiles,
-    size: int,
-    speed: float,
+    finished: Finished,
     given: Dataset,
     calibration: Sequence[Feed],
 ) -> Quantization:
+    best, quantized, size, speed, verdict = finished
     model, (recipe, outcome, scores, _), scored = request.model, best, final.feeds[0].dataset
     assert outcome and scores
     others = (trial for label, trial in tuning.tried.items() if label != recipe.label)
@@ -162,8 +184,11 @@ def summarise(
         ),
         steps=[{"step": x, "gain_db": gain, "kept": x in recipe.steps} for x, gain in gains],
         exceptions=exception_rows(lineage, recipe),
-        target_flags=target_flags(recipe, request.io),
-        can_be_finer=bool(recipe.target.fallbacks),
+        target=recipe.target,
+        flags=request.flags(),
+        check=str(verdict),
+        blame=_blame_rows(lineage, final, best) if request.explains else None,
+        times=slowest_operators(final.feeds[0].into(quantized), scored) if request.explains else (),
     )
     return Quantization(
         recipe.label,
@@ -181,6 +206,8 @@ def summarise(
         steps=list(account.steps or ()),
         speed=speed,
         size_note=size_note,
+        check=check_row(recipe.target, verdict),
+        blame=list(account.blame or ()),
         _account=account,
         _find_ranges=partial(replace, ranges)
         if lineage.before is lineage.after
@@ -212,6 +239,16 @@ def _rank_again(
     names = prepared_names(model)
     own = {names[t.key]: {"key": str(t.key), "op_type": t.op_type} for t in model.tensors}
     return [row | own[row["name"]] for row in named if row["name"] in own]
+
+
+def _blame_rows(lineage: Lineage, final: RuntimeEvaluator, best: Trial) -> list[Row]:
+    rows = []
+    for unit, gain in blamed(final, best):
+        first, *_ = own = [x for name in unit.operators for x in lineage.forebears(name)]
+        others = [x.name for x in own if not lineage.heirs([x.name]) <= lineage.heirs([first.name])]
+        named = {"name": first.name, "op_type": first.op_type}
+        rows.append({**named, "gain_db": round(gain, 2), "with": list(dict.fromkeys(others))})
+    return rows
 
 
 def _io_rows(graph: Graph, recipe: Recipe, outcome: Outcome) -> list[Row]:

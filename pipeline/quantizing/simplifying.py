@@ -7,12 +7,15 @@ from calispan.tasks.graph import Graph
 from calispan.tasks.graph.folding import folded_scales
 from calispan.tasks.models.files import ModelFiles
 from calispan.tasks.support.errors import ResourceError, log
+from calispan.tasks.targets.target import Target
 
 _FOLDING = "norms and scales"
 Stage = tuple[ModelFiles, Graph]
 
 
-def simplified(start: Stage, kept: Collection[str], is_same: Callable[[ModelFiles], bool]) -> Stage:
+def simplified(
+    start: Stage, target: Target, kept: Collection[str], is_same: Callable[[ModelFiles], bool]
+) -> Stage:
     """All rules are checked at once, and each by itself only if that fails."""
 
     def checked(stage: Stage, rules: Sequence[str]) -> Stage | None:
@@ -24,7 +27,8 @@ def simplified(start: Stage, kept: Collection[str], is_same: Callable[[ModelFile
         except Exception:  # A rule may meet a form that it does not know. None is needed.
             return None
 
-    rules = (*writer_for(start[0].model.format).SIMPLIFICATIONS, _FOLDING)
+    writer = writer_for(target.format)
+    rules = (*writer.SIMPLIFICATIONS, *filter(target.rewrites, writer.EQUAL_FORMS), _FOLDING)
     if found := checked(start, rules):
         return found
     for rule in rules:

@@ -6,13 +6,13 @@ from functools import cached_property
 
 import numpy as np
 
+from calispan.tasks.checkers.verdict import Verdict
 from calispan.tasks.core.scores import Scores
 from calispan.tasks.datasets.dataset import Dataset
 from calispan.tasks.graph import Graph, Kind
 from calispan.tasks.models.model import Model
-from calispan.tasks.schemes import DEFAULT_DTYPE
 from calispan.tasks.support.text_table import Row, number
-from calispan.tasks.targets.recipe import Recipe
+from calispan.tasks.targets.target import Target
 
 EXACT_DB = 80
 """Anything finer is exact, as far as int8 goes."""
@@ -43,10 +43,16 @@ class Account:
     exceptions: Sequence[Row]
     shortfalls: Sequence[str] = ()
     size_note: str = ""
-    target_flags: Sequence[str] = ()
-    """Those that fit the model to its hardware, which another try must keep."""
-    can_be_finer: bool = True
-    """Whether its hardware has more precision to give to a layer."""
+    target: Target | None = None
+    """None if it is not known."""
+    flags: Sequence[str] = ()
+    """Those that another try must keep, besides the target's."""
+    check: str = ""
+    """How it was checked for its target, in sentences."""
+    blame: Sequence[Row] | None = None
+    """None if no layer was tried with more precision."""
+    times: Sequence[Row] = ()
+    """The operators that take longest."""
 
     @cached_property
     def speed(self) -> float:
@@ -58,7 +64,12 @@ class Account:
 
     @property
     def culprits(self) -> list[Row]:
-        noisy = (row for row in self.tensors if row["can_round"] and row["sqnr_db"] < EXACT_DB)
+        if self.blame:
+            return [
+                row for each in self.blame for row in self.tensors if row["name"] == each["name"]
+            ]
+        rounded = (row for row in self.tensors if row["can_round"] and not row["cut"])
+        noisy = (row for row in rounded if row["sqnr_db"] < EXACT_DB)
         return list(noisy)[:_CULPRITS]
 
     @cached_property
@@ -86,13 +97,20 @@ def activations(ranked: Sequence[Row], graph: Graph) -> list[Row]:
     layers = {op.name for op in graph.operators if graph.layer(op) and op.kind is not Kind.NORM}
     sums = (op for op in graph.operators if op.kind is Kind.ADD and layers.intersection(op.inputs))
     layers |= {op.name for op in sums}  # A bias is often fused with its layer.
+    # What a rectifier cuts off seems to be noise, since the range leaves it out.
+    cut = {
+        x for x, own in graph.readers.items() if own and all(y.kind is Kind.RECTIFIER for y in own)
+    }
     return [
-        {**row, "can_round": row["name"] in layers or not graph.has_attention}
+        {
+            **row,
+            "can_round": row["name"] in layers or not graph.has_attention,
+            "cut": row["name"] in cut,
+        }
         for row in ranked
         if row["name"] not in graph.fixed and not row["op_type"].startswith("Constant")
     ]
 
 
-def target_flags(recipe: Recipe, io: str | None = None) -> list[str]:
-    name, only = recipe.target.scheme.name, ["--integer-only"] * (not recipe.target.allows_float)
-    return [*["--dtype", name] * (name != DEFAULT_DTYPE), *only, *(["--io", io] if io else [])]
+def check_row(target: Target, verdict: Verdict) -> Row:
+    return {"target": target.name, "how": verdict.how, "by": verdict.by, "summary": str(verdict)}

@@ -13,8 +13,9 @@ from calispan.tasks.graph import Graph, Operator
 from calispan.tasks.graph.edits import Edits
 from calispan.tasks.models.files import ModelFiles, Pieces
 from calispan.tasks.models.model import Model
+from calispan.tasks.schemes import WEIGHTS_ONLY
 from calispan.tasks.schemes.format import Grid
-from calispan.tasks.schemes.scheme import WEIGHTS_ONLY, Scheme
+from calispan.tasks.schemes.scheme import Scheme
 from calispan.tasks.targets.recipe import Recipe
 from calispan.tasks.targets.target import Target
 
@@ -103,6 +104,13 @@ class Outcome(NamedTuple):
         return {name for name, kind in self.integer.items() if kind != WEIGHTS_ONLY}
 
 
+class Timed(NamedTuple):
+    name: str
+    """The tensor that a kernel makes."""
+    kernel: str
+    seconds: float
+
+
 class Reader(Protocol):
     def describe(self, path: Path, content: bytes) -> Model: ...
 
@@ -124,6 +132,9 @@ class Runtime(Protocol):
     ) -> FloatView:
         """Have these inputs take floats, and the outputs and the named tensors give them."""
 
+    def operator_times(self, files: ModelFiles, inputs: Sequence[NDArray[Any]]) -> list[Timed]:
+        """For each kernel that can be timed, on one thread."""
+
 
 class Writer(Protocol):
     """Each function gives a model's own file. Large weights go to its scratch folder, if any."""
@@ -133,6 +144,8 @@ class Writer(Protocol):
     HOLDS_THE_GIL: bool
     SIMPLIFICATIONS: tuple[str, ...]
     """The names of its rules, in the order that they apply."""
+    EQUAL_FORMS: tuple[str, ...]
+    """More rules, each of which writes the operator that it is named after as another."""
 
     def moved(self, files: ModelFiles, scratch: Path) -> bytes | None:
         """The same model with its large weights in that folder, if the format can have them so."""
@@ -156,8 +169,8 @@ class Writer(Protocol):
     def quantize(self, prepared: ModelFiles, edits: Edits, recipe: Recipe) -> tuple[bytes, Outcome]:
         """Make the edits, and quantize the result."""
 
-    def deployment_caveat(self, quantized: ModelFiles) -> str:
-        """What stands in the way of running it on the format's own runtime, if anything."""
+    def with_fixed_shapes(self, prepared: ModelFiles, shapes: Sequence[tuple[int, ...]]) -> bytes:
+        """With inputs of these shapes. Raises ValueError if the format cannot be changed so."""
 
     def exported(self, files: ModelFiles, original: Model, weights_name: str) -> list[Pieces]:
         """The file that takes the original's place, and one for weights that do not fit into it."""

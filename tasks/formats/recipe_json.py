@@ -85,7 +85,7 @@ def encode(recipe: Recipe, graph: Graph) -> bytes:
     assert target.scheme.weights
     document = _Document(
         *(FORMAT, VERSION, recipe.model_digest, recipe.method, target.name, target.form),
-        *(target.scheme.name, target.scheme.weights.bits, not target.allows_float, recipe.held_out),
+        *(target.scheme.dtype, target.scheme.weights.bits, target.integer_only, recipe.held_out),
         [_Step(*each) for each in recipe.steps.items()],
         [_End(name, *_words(each)) for name, each in recipe.io.items()],
         rows,
@@ -128,7 +128,9 @@ def _current(given: Any, model: Model) -> Any:
         # The model's format set the target then, and selection set the form.
         steps = msgspec.convert(given.get("steps"), list[_Step])
         form = Form.TUNED if any(step.name == SELECTION for step in steps) else Form.PLAIN
-        return {**given, "target": choose_target(model).name, "form": form}
+        is_ones = str(given.get("dtype")).strip().lower() == "uint8"
+        name = "cpu" if model.format == "onnx" else "one" if is_ones else "litert"
+        return {**given, "target": name, "form": form}
     if given.get("version") != VERSION:
         raise ValueError(
             f"it has version {given.get('version')!r}, but this calispan reads 1 and {VERSION}"
@@ -158,7 +160,8 @@ def _decode(document: _Document, model: Model) -> Recipe:
 
 def _decision(row: _End | _Tensor, key: str, target: Target) -> Decision:
     hybrids = [each.name for each in target.hybrids if isinstance(row, _Tensor)]
-    name, choices = getattr(row, key).strip().lower(), (*DTYPES, *hybrids, FLOAT.name)
+    name = getattr(row, key).strip().lower()
+    choices = list(dict.fromkeys((*DTYPES, target.wide.name, *hybrids, FLOAT.name)))
     if name not in choices:
         raise ValueError(
             f'\'{row.name}\' has "{name}" as "{key}", which must be one of {listing(choices)}'

@@ -57,6 +57,7 @@ def _folded(
     before, source = graph.makers.get(operator.inputs[layer.data]), ""
     if before and before.name not in taken and _only_reader(graph, before.name, kept):
         step = None if before.activates else _affine(graph, before, rank)
+        step = None if step and _ends_gelu(graph, step) else step
         if step and step.scale.shape in ((), (1,)) and not step.shift.any():
             given = [graph.type_of(name).shape for name in (step.source, before.name)]
             if not step.scale.ndim or given[0] == given[1]:
@@ -74,6 +75,12 @@ def _folded(
         absorbed=tuple(absorbed),
         source=source,
     )
+
+
+def _ends_gelu(graph: Graph, step: _Affine) -> bool:
+    """Runtimes fuse a GELU only if they find all of its operators."""
+    maker = graph.makers.get(step.source)
+    return bool(maker and maker.kind is Kind.MULTIPLY and (step.scale == 0.5).all())
 
 
 def _scaled(factors: NDArray[Any], weights: NDArray[Any]) -> NDArray[Any]:

@@ -30,7 +30,10 @@ class Runner:
         reference: Model,
         names: Collection[str],
         thin: bool = False,
+        simulated: bool = False,
     ) -> None:
+        """A `simulated` model computes in float, between its roundings."""
+        self._simulated = simulated
         self._model, self._guarded, self._thin = model, model.digest != reference.digest, thin
         ours, theirs = ([spec.name for spec in each.inputs] for each in (model, reference))
         self._inputs = _order(ours, theirs, "input", model, reference)
@@ -50,7 +53,10 @@ class Runner:
             if self._guarded and runtime_for(self._model.format).MAY_ABORT:
                 check_survives(self._view.loaded, inputs)
             self._viewer = Viewer(
-                self._view.loaded, self.columns.values(), self._guarded, self._thin
+                self._view.loaded,
+                self.columns.values(),
+                self._guarded and not self._simulated,
+                self._thin,
             )
         with running(self._model, chunk, sample, not self._guarded):
             self._viewer.run(inputs)
@@ -62,6 +68,10 @@ class Runner:
         found = self._viewer.outputs()
         inner = (self.tensor(name).copy() if self.saw(name) else np.zeros(0) for name in more)
         return [*(as_array(found[position]) for position in self._outputs), *inner]
+
+    def place_of(self, output: int) -> int:
+        """Where the model itself has that output of the reference."""
+        return self._outputs[output]
 
     def saw(self, name: str) -> bool:
         return bool(self._viewer and name in self.columns and self._viewer.saw(self.columns[name]))

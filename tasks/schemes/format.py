@@ -11,8 +11,6 @@ from numpy.typing import NDArray
 from calispan.tasks.support.mapped import Mapped
 
 Floats = NDArray[np.floating[Any]]
-# Half of int32's range is left for the products that are added to a bias.
-_MOST_BIAS = 2.0**30
 _LEAST_SCALE, _ONES_LEAST_SCALE, _ONES_LEAST_SYMMETRIC_SCALE = 1e-12, 1e-5, 1e-8
 
 
@@ -41,6 +39,7 @@ class Format:
     granularity: Granularity = Granularity.TENSOR
     like_one: bool = False
     """Whether it follows ONE's quantizer, which has a least scale and rounds a half upwards."""
+    least_range: float = 0.0
 
     @property
     def dtype(self) -> str:
@@ -63,6 +62,7 @@ class Format:
     def step(self, low: float, high: float) -> float:
         """The scale for a range, which is widened to hold zero."""
         low, high, (first, last) = min(0.0, low), max(0.0, high), self.limits
+        high = max(high, low + self.least_range)
         return max(-low, high) / last if self.symmetric else (high - low) / (last - first)
 
     def noise(self, low: float, high: float) -> float:
@@ -144,9 +144,12 @@ def storable(scales: Floats, scale_type: str) -> Floats:
     return np.asarray(np.clip(scales, least, limits.max), scale_type)
 
 
-def least_scales_for(bias: Floats, input_scale: float) -> Floats:
-    """A bias is stored in units of both scales. Beside tiny weights, it would overflow int32."""
-    return np.asarray(np.abs(bias.astype(float)) / (input_scale * _MOST_BIAS))
+def least_scales_for(bias: Floats, input_scale: float, bits: int = 32) -> Floats:
+    """A bias is stored in units of both scales. Beside tiny weights, it would overflow its bits.
+
+    Half of their range is left for the products that are added to it.
+    """
+    return np.asarray(np.abs(bias.astype(float)) / (input_scale * 2.0 ** (bits - 2)))
 
 
 def along(values: Floats, axis: int | None, rank: int) -> Floats:

@@ -39,19 +39,18 @@ def accepted(
             for x, y in decisions.items()
             if y.scheme == FLOAT and counts_as_float(graph.makers[x])
         }
+        target = recipe.target
+        demand = "--integer-only" if target.has_float else f"all integer for {target.float_ban}"
+        remedy = "Leave that flag out." if target.has_float else "Export the model without that."
         if floats:
-            raise NoWorkingModelError(
-                f"it cannot be --integer-only. {_reasons(graph, floats)} Leave that flag out."
-            )
+            raise NoWorkingModelError(f"it cannot be {demand}. {_reasons(graph, floats)} {remedy}")
         for name, each in recipe.io.items():
             if each.scheme == FLOAT and each.reason:
-                raise NoWorkingModelError(
-                    f"it cannot be --integer-only, because of {name}: {each.why}."
-                )
+                raise NoWorkingModelError(f"it cannot be {demand}, because of {name}: {each.why}.")
         if outcome.floats:
             raise NoWorkingModelError(
-                f"it cannot be --integer-only, since {listing(outcome.floats)} would still run on "
-                "floats. Leave that flag out."
+                f"it cannot be {demand}, since {listing(outcome.floats)} would still run on "
+                f"floats. {remedy}"
             )
     trial = trial._replace(recipe=recipe)
     if not has_integer_layer(evaluator, trial, or_as_asked=True):
@@ -70,7 +69,10 @@ def accepted(
 def has_integer_layer(evaluator: Evaluator, trial: Trial, or_as_asked: bool = False) -> bool:
     """Where there is no layer, or the user has named some, any integer operator will do."""
     graph, decisions = evaluator.graph, trial.recipe.operators
-    integer = [graph.makers[name] for name in trial.outcome.computing] if trial.outcome else []
+    # Integer weights alone are enough where no more was asked for, or more would be slower.
+    stored = trial.recipe.target.scheme.is_hybrid or trial.recipe.target.prices
+    names = (trial.outcome.integer if stored else trial.outcome.computing) if trial.outcome else ()
+    integer = [graph.makers[name] for name in names]
     layers = evaluator.costs.multiply_adds.keys() & decisions.keys()
     if any(x.name in layers or (x.kind is Kind.LOOKUP and graph.layer(x)) for x in integer):
         return True

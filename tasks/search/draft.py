@@ -9,6 +9,7 @@ import numpy as np
 from calispan.tasks.core.ranges import ABSURD_WIDTH, Ranges, correct
 from calispan.tasks.core.runs import Runs
 from calispan.tasks.graph import Graph, Kind, Operator
+from calispan.tasks.graph.costs import measure_costs
 from calispan.tasks.graph.steering import steering_tensors, unmoved_tensors
 from calispan.tasks.graph.whole_numbers import exact_tensors, may_be_whole
 from calispan.tasks.methods import MinMax
@@ -18,6 +19,7 @@ from calispan.tasks.models.subgraphs import unentered_subgraphs
 from calispan.tasks.schemes.scheme import FLOAT
 from calispan.tasks.search.orders import Orders
 from calispan.tasks.steps.selection import rectified
+from calispan.tasks.targets.placement import is_layer
 from calispan.tasks.targets.recipe import SELECTION, Bounds, Decision, Reason, Recipe
 from calispan.tasks.targets.target import Target
 
@@ -49,11 +51,26 @@ def drafted(
         for op in graph.operators
         if op.name and graph.floats(op.inputs + op.outputs)
     }
+    operators |= _left_out(graph, target, operators)
     entries = (x for number, x in graph.scopes.items() if x.is_entry and number not in missed)
     ends = (name for x in entries for name in x.inputs + x.outputs if name not in graph.constants)
     io = {x: decided(rules.for_io(x)) for x in ends if graph.type_of(x).dtype == FLOAT.name}
-    recipe = Recipe(whole.method, target, ranges, operators, io if target.integer_tensors else {})
+    recipe = Recipe(whole.method, target, ranges, operators, io if target.integer_io else {})
     return orders.applied(recipe, graph)
+
+
+def _left_out(graph: Graph, target: Target, decided: Mapping[str, Decision]) -> dict[str, Decision]:
+    """The operators that are better off with floats. Layers among them keep integer weights."""
+    if (placed := target.placed(graph)) is None:
+        return {}
+    counts, found = measure_costs(graph, {}).multiply_adds, {}
+    for name in (name for name, each in decided.items() if not each.reason and name not in placed):
+        found[name], operator = Decision(FLOAT, Reason.NOT_SELECTED), graph.makers[name]
+        if target.prices and is_layer(graph, operator):
+            (dynamic, stored), count = target.hybrids, counts.get(name, 0)
+            pays = target.prices.dynamic(graph, operator, count) < count
+            found[name] = Decision(dynamic if pays else stored, Reason.SLOW)
+    return found
 
 
 def with_ranges(recipe: Recipe, ranges: Ranges, graph: Graph, pinned: Collection[str]) -> Recipe:
@@ -116,8 +133,9 @@ class _Rules:
             Reason.FLOAT64: any(self.graph.type_of(name).dtype == "float64" for name in touched),
             Reason.NO_SIGNAL: operator.name in unmoved and (floats or not operator.computes),
             Reason.NO_INTEGER_FORM: not has_integer_form,
+            Reason.LACKING: self.target.lacks(operator.op_type, self.target.scheme),
             Reason.MASK: floats and masks.intersection(touched),
-            Reason.UNFIT: unfit.intersection(touched),
+            Reason.UNFIT: not self.target.scheme.is_hybrid and unfit.intersection(touched),
         }
         return next(filter(reasons.get, reasons), None)
 

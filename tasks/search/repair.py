@@ -65,7 +65,8 @@ def confirmed(trying: Trying, recipe: Recipe) -> Trial:
     start = score_one(trying.steering, recipe)
     if trial.meets(sure) and start.meets(sure):
         return trial
-    if not recipe.target.allows_float and not goal.asks_more:
+    # Only a named target is known to have 16 bits.
+    if recipe.target.has_float and not recipe.target.allows_float and not goal.asks_more:
         if trial.meets(goal):
             return trial
         raise _integer_only_refusal(trying, trial)
@@ -142,9 +143,10 @@ def _raised_to(trying: Trying, goal: Goal, trial: Trial, to: Scheme) -> Trial:
             f"even with every operator in {to.name}, {_problem(found, goal)}.{advice}"
         )
     if not recipe.target.allows_float and to == FLOAT:
+        ban = recipe.target.float_ban
         raise NoWorkingModelError(
-            f"with --integer-only, {_problem(trial, goal)}. The cause is {_named(graph, chosen)}. "
-            "Leave --integer-only out."
+            f"with {ban}, {_problem(trial, goal)}. The cause is {_named(graph, chosen)}. "
+            f"Leave {ban} out."
         )
     if not has_integer_layer(evaluator, found) and not goal.ruin_only:
         # Raising by harm for cost can use up every layer, where sparing the mildest would do.

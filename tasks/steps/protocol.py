@@ -12,6 +12,7 @@ from calispan.tasks.graph import Graph
 from calispan.tasks.graph.edits import Edits, InputEdit, LayerEdit
 from calispan.tasks.graph.layers import Tunable, tunable_layers
 from calispan.tasks.schemes.format import Format
+from calispan.tasks.schemes.scheme import INT16
 from calispan.tasks.statistics.gram import Moments
 from calispan.tasks.steps.layer_weights import WeightRules
 from calispan.tasks.steps.rescaling import Rescaling
@@ -45,8 +46,8 @@ class Evidence:
     def formats(self) -> tuple[Format, Format]:
         """Of the weights, and of the activations."""
         weights, activations = self.target.scheme
-        assert weights and activations
-        return weights, activations
+        assert weights
+        return weights, activations or INT16  # Floats add as good as no noise.
 
     def channels(self, name: str, axis: int, statistic: str = "layer_channels") -> Channels | None:
         """A tensor's finite figures, if they were taken along this axis."""

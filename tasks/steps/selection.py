@@ -11,7 +11,7 @@ from calispan.tasks.targets.recipe import SELECTION, Bounds, Decision, Reason, R
 
 NAME, KEEPS_FUNCTION = SELECTION, False
 NEEDS: tuple[str, ...] = ()
-_SETTLED = (Reason.ASKED, Reason.UNENTERED, Reason.WHOLE)
+_SETTLED = (Reason.ASKED, Reason.UNENTERED, Reason.WHOLE, Reason.SLOW)
 
 
 def propose(evidence: Evidence, recipe: Recipe) -> Recipe | None:

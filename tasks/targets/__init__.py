@@ -1,58 +1,65 @@
-"""The targets, one table each, and how a request chooses among them."""
+"""How a request chooses among the targets."""
 
 from dataclasses import replace
 
 from calispan.tasks.models.model import Model
-from calispan.tasks.schemes import DEFAULT_DTYPE, DTYPES
-from calispan.tasks.schemes.scheme import INT8, INT16, ONES_UINT8, WEIGHTS_7, WEIGHTS_8, Scheme
+from calispan.tasks.schemes import DTYPES, HYBRIDS, TARGET_NAMES, WEIGHTS_ONLY
+from calispan.tasks.schemes.scheme import Scheme
 from calispan.tasks.support.errors import CalispanError, listing, one_of
+from calispan.tasks.support.processor import has_int8_products
+from calispan.tasks.targets.tables import TARGETS
 from calispan.tasks.targets.target import Target
 
-_W8A8, _W8A16 = Scheme(WEIGHTS_8, INT8), Scheme(WEIGHTS_8, INT16)
-# Without VNNI, an x86 kernel adds two products in 16 bits, which 8-bit weights can overflow.
-_W7A8, _W7A16 = Scheme(WEIGHTS_7, INT8), Scheme(WEIGHTS_7, INT16)
-
-PROCESSOR = Target(
-    name="processor",
-    schemes={"onnx": (_W7A8, _W8A8, _W8A16, _W7A16)},
-    scheme=_W7A8,
-    integer_tensors=False,
-)
-INTEGER_HARDWARE = Target(
-    name="integer hardware",
-    schemes={"tflite": (_W8A8, _W8A16), "circle": (_W8A8, _W8A16, Scheme(ONES_UINT8, ONES_UINT8))},
-    scheme=_W8A8,
-    integer_tensors=True,
-)
-TARGETS = (PROCESSOR, INTEGER_HARDWARE)
+_IMPLIED = ("cpu", "litert", "one")
+"""Those that a type alone can choose, if the format's default lacks it."""
 
 
 def choose_target(
     model: Model,
-    dtype: str = DEFAULT_DTYPE,
+    dtype: str | None = None,
     weight_bits: int | None = None,
     integer_only: bool = False,
     name: str | None = None,
 ) -> Target:
-    """The named table, or else the first for the model's format, with those overrides."""
-    one_of("dtype", dtype, DTYPES)
-    tables = {each.name: each for each in TARGETS if model.format in each.schemes}
-    one_of("target", name := name or next(iter(tables)), tables)
-    target = tables[name]
-    found = (x for x in target.schemes[model.format] if x.name == dtype)
-    if not (schemes := {x.weights.bits: x for x in found if x.weights}):
-        formats = [
-            x for t in TARGETS for x, own in t.schemes.items() if any(y.name == dtype for y in own)
-        ]
+    """The named table, or else the first for the model's format that has that type."""
+    one_of("dtype", dtype or DTYPES[0], (*DTYPES, *HYBRIDS))
+    one_of("target", name or _IMPLIED[0], TARGET_NAMES)
+    named = [each for each in TARGETS if each.name in ([name] if name else _IMPLIED)]
+    if not (tables := [each for each in named if each.format == model.format]):
+        own = listing((x.name for x in TARGETS if x.format == model.format), 10)
         raise CalispanError(
-            f"{model.label}: --dtype {dtype} is only for {listing(f'.{x}' for x in formats)} "
-            f"models. Use --dtype {target.scheme.name}."
+            f"{model.label}: --target {name} takes {_formats(named)} models. For this one, choose "
+            f"from {own}."
         )
-    if weight_bits is not None and weight_bits not in schemes:
+    target = next((each for each in tables if _fitting(each, dtype)), tables[0])
+    if not dtype and target.prices and not integer_only and not has_int8_products():
+        dtype = WEIGHTS_ONLY
+    if not (fitting := _fitting(target, dtype or target.schemes[0].dtype)):
+        own = " or ".join(dict.fromkeys(scheme.dtype for scheme in target.schemes))
+        others = _formats([each for each in named if _fitting(each, dtype)])
+        problem = (
+            f"--target {name} has no --dtype {dtype}"
+            if name
+            else f"--dtype {dtype} is only for {others} models"
+        )
+        raise CalispanError(f"{model.label}: {problem}. Use --dtype {own}.")
+    widths = [scheme.weights and scheme.weights.bits for scheme in fitting]
+    if weight_bits is not None and weight_bits not in widths:
         raise CalispanError(
-            f"{model.label}: a .{model.format} model's weights have "
-            f"{' or '.join(map(str, sorted(schemes)))} bits, not {weight_bits}."
+            f"{model.label}: for {target.name}, a .{model.format} model's weights have "
+            f"{' or '.join(sorted(map(str, widths)))} bits, not {weight_bits}."
         )
-    scheme = schemes[weight_bits or next(iter(schemes))]
-    allows_float, has_hybrids = target.allows_float and not integer_only, model.format != "circle"
-    return replace(target, scheme=scheme, allows_float=allows_float, has_hybrids=has_hybrids)
+    scheme = fitting[widths.index(weight_bits) if weight_bits else 0]
+    if integer_only and scheme.is_hybrid:
+        raise CalispanError(f"--dtype {dtype} takes and gives floats. Leave --integer-only out.")
+    return replace(target, scheme=scheme, integer_only=integer_only)
+
+
+def _fitting(target: Target, dtype: str | None) -> list[Scheme]:
+    """Where ONNX's activations are unsigned, int8 and int16 only say how many bits."""
+    names = (dtype, f"u{dtype}") if target.format == "onnx" else (dtype,)
+    return [scheme for scheme in target.schemes if not dtype or scheme.name in names]
+
+
+def _formats(targets: list[Target]) -> str:
+    return " and ".join(dict.fromkeys(f".{target.format}" for target in targets))

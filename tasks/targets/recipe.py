@@ -21,12 +21,14 @@ class Reason(Enum):
     CALL = "the tensors that enter and leave a subgraph are floats"
     DYNAMIC = "its integer kernel takes and gives floats"
     FLOAT64 = "it computes in float64"
+    LACKING = "the target has no such integer operator"
     MASK = "it touches an attention mask"
     MEASURED = "its noise adds to that of other layers"
     NO_INTEGER_FORM = "the quantizer has no integer form of it"
     NO_SIGNAL = "it holds no signal"
     NOT_SELECTED = "it has no weights, and lies between no two convolutions"
     PASSED_OVER = "it only picks among float values, or has no integer kernel in this form"
+    SLOW = "that is faster on this target"
     STEERING = "it handles shapes, indices or scales, which must stay exact"
     UNENTERED = "no sample entered its subgraph"
     UNFIT = "it touches a range that no scale can cover"
@@ -114,4 +116,4 @@ def named_scheme(name: str, target: Target) -> Scheme:
     """The one that users call so."""
     weights = target.scheme.weights
     others = (Scheme(weights, x) for x in (*ACTIVATIONS.values(), DYNAMIC_INT8, None))
-    return next(each for each in (target.scheme, FLOAT, *others) if each.name == name)
+    return next(each for each in (target.scheme, target.wide, FLOAT, *others) if each.name == name)

@@ -1,15 +1,12 @@
 """Target: what one kind of hardware runs well. Searches and writers both read it."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 
-from calispan.tasks.graph import MOVING, Graph, Kind, Operator
-from calispan.tasks.schemes.scheme import DYNAMIC_INT8, FLOAT, INT16, Scheme
-
-_LAYERS = (Kind.CONVOLUTION, Kind.PRODUCT, Kind.LOOKUP)
-_CARRYING = MOVING | {
-    *(Kind.ADD, Kind.MULTIPLY, Kind.RECTIFIER, Kind.SLOPED, Kind.SIGMOID, Kind.POOL, Kind.PAD)
-}
+from calispan.tasks.graph import Graph, Kind, Operator
+from calispan.tasks.schemes.scheme import DYNAMIC_INT8, FLOAT, Scheme
+from calispan.tasks.targets.placement import Prices, cheapest, is_layer, layers_and_carriers
 
 
 class Form(StrEnum):
@@ -24,31 +21,57 @@ class Form(StrEnum):
 @dataclass(frozen=True)
 class Target:
     name: str
-    schemes: dict[str, tuple[Scheme, ...]]
-    """For each model format, those that a model can have. The first that fits a request counts."""
-    scheme: Scheme
-    """That of every operator which has none of its own."""
-    integer_tensors: bool
-    """Whether every tensor is best an integer one, the model's inputs and outputs too."""
-    allows_float: bool = True
-    has_hybrids: bool = True
+    format: str
+    schemes: tuple[Scheme, ...]
+    """Those that a model can have. The first that fits a request counts."""
+    integer_io: bool = False
+    """Whether the model's inputs and outputs become integers too."""
+    has_float: bool = True
+    has_hybrids: bool = False
     """Whether a layer with integer weights can take and give floats."""
-    form: Form = Form.PLAIN
+    lacking: Mapping[str, str] = field(default_factory=dict)
+    """For a scheme's name, or "" for all, the types of operator that have no kernel in it."""
+    rewritten: str = ""
+    """The types that are written in an equal form, besides those that it lacks."""
+    fast: str = ""
+    """If not all, the types of operator that are fast with integers."""
+    prices: Prices | None = None
+    """If it has them, they decide which operators are integer ones."""
+    fixed_shapes: bool = False
+    rounds_inputs_only: bool = False
+    """Whether only a layer's input and weights are rounded. The compiler fuses the rest itself."""
+    simulated: bool = False
+    """Whether models are scored in float arithmetic, since this processor's could overflow."""
     layer_cost: float = 0.005
     """What it costs to give any layer more precision, as a share of all multiply-adds."""
     io_cost: float = 1.0
     """The same for making an input or an output a float one."""
 
+    # A request or a recipe sets these.
+    scheme: Scheme = FLOAT
+    """That of every operator which has none of its own."""
+    integer_only: bool = False
+    form: Form = Form.PLAIN
+
+    @property
+    def allows_float(self) -> bool:
+        return self.has_float and not self.integer_only
+
+    @property
+    def float_ban(self) -> str:
+        """The flag that allows no float."""
+        return "--integer-only" if self.has_float else f"--target {self.name}"
+
     @property
     def wide(self) -> Scheme:
-        """The scheme of an operator that needs finer activations."""
-        return Scheme(self.scheme.weights, INT16)
+        """The scheme of an operator that needs finer activations, if there is one."""
+        own = (x for x in (self.scheme, *self.schemes) if x.weights == self.scheme.weights)
+        return next((x for x in own if x.bits == 16 and not self.scheme.is_hybrid), self.scheme)
 
     @property
     def fallbacks(self) -> list[Scheme]:
-        """What an operator can be raised to, best first. No kernel goes from uint8 to int16."""
-        can_widen = self.scheme != self.wide and self.scheme.name != "uint8"
-        return [FLOAT] * self.allows_float + [self.wide] * can_widen
+        """What an operator can be raised to, best first."""
+        return [FLOAT] * self.allows_float + [self.wide] * (self.wide != self.scheme)
 
     @property
     def hybrids(self) -> list[Scheme]:
@@ -59,19 +82,46 @@ class Target:
     @property
     def floats_between_layers(self) -> bool:
         """Whether a product's kernel gives floats, which spares one rounding at no cost."""
-        return self.form is Form.TUNED and self.allows_float and not self.integer_tensors
+        return self.form is Form.TUNED and self.allows_float and self.format == "onnx"
 
     def tuned(self) -> "Target":
         return replace(self, form=Form.TUNED)
 
+    def lacks(self, op_type: str, scheme: Scheme) -> bool:
+        return any(op_type in self.lacking.get(key, "").split() for key in ("", scheme.name))
+
+    def rewrites(self, op_type: str) -> bool:
+        return op_type in self.rewritten.split() or self.lacks(op_type, self.scheme)
+
+    def avoids(self, op_type: str) -> bool:
+        """Whether such an operator is missing or slow with integers."""
+        is_slow = bool(self.fast) and op_type not in self.fast.split()
+        return is_slow or self.lacks(op_type, self.scheme)
+
+    def placed(self, graph: Graph) -> set[str] | None:
+        """The only operators that can have its scheme, in any form of the graph. None is all."""
+        if self.scheme.is_hybrid or (self.rounds_inputs_only and self.allows_float):
+            return {operator.name for operator in graph.operators if is_layer(graph, operator)}
+        if not self.prices or not self.allows_float:
+            return None
+        # A transformer's residual sums and norms lose too much in int8.
+        sound = layers_and_carriers(graph) if graph.has_attention else graph.makers
+        return cheapest(
+            graph, self.prices, lambda x: x.name in sound and not self.avoids(x.op_type)
+        )
+
     def selected(self, graph: Graph) -> set[str]:
         """The operators that gain from being integer ones."""
-        if not self.allows_float or (self.integer_tensors and not graph.has_attention):
+        if (placed := self.placed(graph)) is not None:
+            return placed
+        if not self.allows_float or (self.integer_io and not graph.has_attention):
             return {operator.name for operator in graph.operators}
-        return _layers_and_carriers(graph)
+        return layers_and_carriers(graph)
 
     def gives_floats(self, graph: Graph, operator: Operator, integer: set[str]) -> bool:
         """Whether one of the `integer` operators leaves its result unrounded."""
+        if self.scheme.is_hybrid or self.rounds_inputs_only:
+            return True
         if not self.floats_between_layers or not graph.layer(operator):
             return False
         if operator.kind is Kind.CONVOLUTION and graph.has_attention:
@@ -85,29 +135,5 @@ class Target:
         makers = (x for x in graph.operators if x.name in selected)
         made = {y for x in makers if not self.gives_floats(graph, x, selected) for y in x.outputs}
         everything = all(operator.name in selected for operator in graph.operators)
-        return made.union(graph.sources if everything and not self.floats_between_layers else ())
-
-
-def _layers_and_carriers(graph: Graph) -> set[str]:
-    """Every layer with weights, and the operators that carry a convolution's result to a layer.
-
-    A convolution's integer kernel gives integers, so going through floats there would only cost
-    time. Elsewhere, residual sums, norms and softmaxes lose much in int8 and gain little.
-    """
-    layers = {op.name for op in graph.operators if op.kind in _LAYERS and graph.layer(op)}
-    layers.update(op.name for op in graph.operators if op.kind is Kind.RECURRENT)
-    integer: set[str] = set()  # The tensors that a convolution's integers can reach.
-    carriers = []
-    for operator in graph.operators:
-        data = [name for name in graph.floats(operator.inputs) if name not in graph.fixed]
-        if operator.name in layers:
-            integer.update(operator.outputs if operator.kind is Kind.CONVOLUTION else ())
-        elif operator.kind in _CARRYING and data and integer.issuperset(data):
-            integer.update(operator.outputs)
-            carriers.append(operator)
-    chosen = set(layers)
-    for operator in reversed(carriers):
-        readers = (reader for name in operator.outputs for reader in graph.readers[name])
-        if operator.kind is Kind.RECTIFIER or any(reader.name in chosen for reader in readers):
-            chosen.add(operator.name)
-    return chosen
+        at_once = everything and (self.integer_io or not self.allows_float)
+        return made.union(graph.sources if at_once else ())

@@ -33,6 +33,8 @@ class Criteria(NamedTuple):
     metric_name: str = "metric"
     chance: Metric | None = None
     """What a model that knew nothing would get, where a gate depends on the metric."""
+    simulated: bool = False
+    """Whether a quantized model computes in float, between its roundings."""
 
 
 def by_chance(metric: Metric, sample: int, outputs: list[NDArray[Any]]) -> float:
@@ -81,7 +83,9 @@ def output_errors(
                     if f"failure/{n}" not in found:
                         if n not in runners:
                             runners[n] = stack.enter_context(
-                                _borrowed(bench, model, reference, inner)
+                                _borrowed(
+                                    bench, model, reference, inner, simulated=criteria.simulated
+                                )
                             )
                         runners[n].run(chunk, index, sample.tensors)
                         outputs[n] = partial(runners[n].outputs, inner)
@@ -213,8 +217,9 @@ def _borrowed(
     reference: Model,
     names: Collection[str] = (),
     thin: bool = False,
+    simulated: bool = False,
 ) -> AbstractContextManager[Runner]:
-    build = partial(Runner, bench, model, reference, names, thin)
+    build = partial(Runner, bench, model, reference, names, thin, simulated)
     return bench.borrowed(
         (model.digest, model.entry, frozenset(names), thin), build, reference.streams
     )

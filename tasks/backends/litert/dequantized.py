@@ -7,6 +7,7 @@ from calispan.tasks.backends.litert import flatbuffer
 from calispan.tasks.backends.litert.describe import FLOAT_TYPES, describe
 from calispan.tasks.backends.litert.editor import GraphEditor
 from calispan.tasks.backends.litert.flatbuffer import Op, text
+from calispan.tasks.backends.litert.onert import reroute_quantizing
 from calispan.tasks.backends.litert.subgraphs import observed_subgraphs
 from calispan.tasks.backends.protocol import FloatView
 from calispan.tasks.models.files import ModelFiles
@@ -24,6 +25,14 @@ def float_view(
     described = replace(describe(model.path, adapted), label=model.label, state=model.state)
     columns = {t.name: column for column, t in enumerate(described.tensors) if t.name in names}
     return FloatView(ModelFiles(described.entered_by(model.signature), adapted), columns)
+
+
+def with_float_ends(content: bytes) -> bytes:
+    """A .circle for onert's Python interface, which takes and gives only floats."""
+    editor = GraphEditor(flatbuffer.parse(content, "the model"))
+    _adapt(editor, range(len(editor.graph.inputs)), (), True)
+    reroute_quantizing(editor, only=editor.graph.inputs)
+    return flatbuffer.serialise(editor.tree, content[4:8])
 
 
 def _adapt(

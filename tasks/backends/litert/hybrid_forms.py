@@ -8,8 +8,9 @@ from ai_edge_litert import schema_py_generated as schema
 from calispan.tasks.backends.litert.editor import GraphEditor
 from calispan.tasks.backends.litert.flatbuffer import Op
 from calispan.tasks.graph import Graph, Operator
+from calispan.tasks.schemes import DYNAMIC, WEIGHTS_ONLY
 from calispan.tasks.schemes.format import QuantizedWeight
-from calispan.tasks.schemes.scheme import DYNAMIC, WEIGHTS_ONLY, Scheme
+from calispan.tasks.schemes.scheme import Scheme
 
 
 def make_hybrid(

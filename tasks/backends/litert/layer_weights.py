@@ -11,6 +11,7 @@ from calispan.tasks.schemes.format import QuantizedWeight, least_scales_for
 from calispan.tasks.schemes.scheme import INT16, Scheme
 
 _MOST_BIAS = 2**30
+_WIDE_BIAS_BITS = 40  # Beside int16 it is stored as int64, of which NPUs take this much.
 
 
 def store_weights(
@@ -28,15 +29,17 @@ def store_weights(
     bias = graph.constants.get(graph.bias(operator))
     if not layer or not source or weights is None or not own:
         return
-    replaces = given or (own.like_one and operator.kind in (Kind.CONVOLUTION, Kind.PRODUCT))
-    if not replaces and (bias is None or own.like_one):
+    is_ones = own.like_one or own.bits == 16
+    replaces = given or (is_ones and operator.kind in (Kind.CONVOLUTION, Kind.PRODUCT))
+    if not replaces and (bias is None or is_ones):
         return
     found = given or own.round_weights(weights, layer.weight_axis)
-    least = np.zeros(()) if bias is None else least_scales_for(bias, source.scale)
+    wide = source.dtype == INT16.dtype
+    bits = 32 if not wide else 64 if is_ones else _WIDE_BIAS_BITS
+    least = np.zeros(()) if bias is None else least_scales_for(bias, source.scale, bits)
     if not replaces and (least <= found.scales).all():
         return
-    wide = source.dtype == INT16.dtype  # Its bias is int64.
-    found = found if wide else found.with_least_scales(least)
+    found = found.with_least_scales(least)
     stored.inputs[layer.weights] = editor.constant(np.asarray(found.integers), own.dtype)
     editor.set_scales(stored.inputs[layer.weights], found.scales, found.zero_point, found.axis or 0)
     if layer.bias is not None and bias is not None:

@@ -28,17 +28,18 @@ from calispan.tasks.backends.litert.greeting import without_greeting
 from calispan.tasks.backends.litert.hybrid_forms import make_hybrid
 from calispan.tasks.backends.litert.io_types import set_io_types
 from calispan.tasks.backends.litert.layer_weights import store_weights
+from calispan.tasks.backends.litert.more_kernels import quantize_others
 from calispan.tasks.backends.litert.onert import reroute_quantizing
+from calispan.tasks.backends.litert.ones_schemes import make_unsigned, set_ones_softmax
 from calispan.tasks.backends.litert.preparing import tidy
 from calispan.tasks.backends.litert.recurrent import quantize_cell
-from calispan.tasks.backends.litert.unsigned import make_unsigned
 from calispan.tasks.backends.litert.versions import set_versions
 from calispan.tasks.backends.protocol import Outcome
 from calispan.tasks.graph import Graph, Operator
 from calispan.tasks.graph.edits import Edits
 from calispan.tasks.models.files import ModelFiles
 from calispan.tasks.schemes.format import Grid
-from calispan.tasks.schemes.scheme import INT8, INT16, ONES_UINT8
+from calispan.tasks.schemes.scheme import INT8, INT16, ONES_UINT8, WEIGHTS_16
 from calispan.tasks.targets.recipe import Recipe
 from calispan.tasks.targets.target import Form
 
@@ -80,6 +81,10 @@ def quantize(prepared: ModelFiles, edits: Edits, recipe: Recipe) -> tuple[bytes,
         editor = GraphEditor(tree, number)
         if activations == ONES_UINT8:
             make_unsigned(editor, graph, recipe)
+        elif target.scheme.weights == WEIGHTS_16:
+            set_ones_softmax(editor)
+        elif not target.allows_float and scope.is_entry:
+            quantize_others(editor, recipe)
         tensors = editor.graph.tensors
         found = {text(t.name): grid for t in tensors if (grid := grid_of(t))}
         grids |= {name: grid for name, grid in found.items() if name in graph.makers}

@@ -6,10 +6,10 @@ import numpy as np
 
 from calispan.tasks.backends.litert.describe import FLOAT_TYPES
 from calispan.tasks.backends.litert.editor import GraphEditor
-from calispan.tasks.backends.litert.flatbuffer import Op, Type, opcode
+from calispan.tasks.backends.litert.flatbuffer import Op, Type, has_scale, is_constant, opcode
 from calispan.tasks.backends.litert.lowering import lower_circle_operators
 from calispan.tasks.backends.litert.obstacles import Activation, fused_activation
-from calispan.tasks.backends.litert.weights import unpack_weights
+from calispan.tasks.backends.litert.weights import as_floats, unpack_weights
 
 _ACTIVATIONS = {
     Activation.RELU: Op.RELU,
@@ -19,12 +19,16 @@ _ACTIVATIONS = {
 }
 _FUSING_NOTHING = (Op.CONCATENATION, Op.L2_NORMALIZATION)
 _CHANNEL_AXES = {Op.CONV_2D: 0, Op.DEPTHWISE_CONV_2D: 3}
+_WEIGHTED = (*_CHANNEL_AXES, Op.FULLY_CONNECTED, Op.TRANSPOSE_CONV)
 
 
 def make_runnable(tree: Any, keep_integers: bool = False) -> None:
     # Metadata can hold memory plans and dependencies by index, which added operators would upset.
     tree.metadata = tree.metadataBuffer = tree.signatureDefs = None
     make_plain(tree, keep_integers)
+    for editor in GraphEditor.of_all(tree):
+        for operator in editor.take_operators():
+            _append_runnable(editor, operator)
     lower_circle_operators(tree)
     for code in tree.operatorCodes:  # ONE numbers versions in its own way.
         code.version = max(code.version, 2 if code.builtinCode == Op.BROADCAST_TO else 1)
@@ -59,3 +63,22 @@ def _split_activation(editor: GraphEditor, operator: Any) -> None:
         results, operator.outputs = operator.outputs, [editor.twin(operator.outputs[0], "float32")]
         operator.builtinOptions.fusedActivationFunction = Activation.NONE
         editor.operator(_ACTIVATIONS[activation], operator.outputs, results)
+
+
+def _append_runnable(editor: GraphEditor, operator: Any) -> None:
+    """LiteRT has no kernel for ONE's 16-bit weights. Floats are exact enough to stand in for it."""
+    tensors, tree = editor.graph.tensors, editor.tree
+    is_layer = opcode(tree, operator) in _WEIGHTED
+    if not is_layer or tensors[operator.inputs[1]].type != Type.INT16:
+        editor.graph.operators.append(operator)
+        return
+    for position, index in enumerate(operator.inputs):
+        if index >= 0 and has_scale(tensors[index]):
+            if is_constant(tree, tensors[index]):
+                operator.inputs[position] = editor.constant(as_floats(editor, tensors[index]))
+            else:
+                operator.inputs[position] = editor.twin(index, "float32")
+                editor.operator(Op.DEQUANTIZE, [index], [operator.inputs[position]])
+    results, operator.outputs = operator.outputs, [editor.twin(operator.outputs[0], "float32")]
+    editor.graph.operators.append(operator)
+    editor.operator(Op.QUANTIZE, operator.outputs, results)

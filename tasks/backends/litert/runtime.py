@@ -2,6 +2,7 @@
 
 from calispan.tasks.backends.litert.dequantized import float_view as float_view
 from calispan.tasks.backends.litert.session import LiteRtSession
+from calispan.tasks.backends.litert.single_operators import operator_times as operator_times
 from calispan.tasks.backends.protocol import Probes, Session
 from calispan.tasks.models.files import ModelFiles
 

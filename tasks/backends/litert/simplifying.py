@@ -8,6 +8,7 @@ from ai_edge_litert import schema_py_generated as schema
 
 from calispan.tasks.backends.litert import flatbuffer
 from calispan.tasks.backends.litert.editor import GraphEditor
+from calispan.tasks.backends.litert.equal_forms import use_equal_forms
 from calispan.tasks.backends.litert.flatbuffer import Op, Type, constant_value, ints, opcode, text
 from calispan.tasks.backends.litert.obstacles import Activation
 from calispan.tasks.backends.litert.preparing import finished
@@ -29,17 +30,18 @@ _FUSING = (*_CONVOLUTIONS, Op.FULLY_CONNECTED, *_WITHOUT_OPTIONS)
 
 def simplify(prepared: ModelFiles, rules: Collection[str], kept: Collection[str]) -> bytes | None:
     tree = flatbuffer.parse(prepared.content, prepared.model.label)
-    count = _count(tree)
+    before = _operators(tree)
     for editor in GraphEditor.of_all(tree):
         tensors = enumerate(editor.graph.tensors)
         needed = {index for index, tensor in tensors if text(tensor.name) in kept}
         for rule in (rule for name, rule in RULES.items() if name in rules):
             rule(editor, needed)
-    return finished(tree, prepared) if _count(tree) < count else None
+        use_equal_forms(editor, rules)
+    return None if _operators(tree) == before else finished(tree, prepared)
 
 
-def _count(tree: Any) -> int:
-    return sum(len(graph.operators) for graph in tree.subgraphs)
+def _operators(tree: Any) -> list[Any]:
+    return [operator for graph in tree.subgraphs for operator in graph.operators]
 
 
 def _drop_dead(editor: GraphEditor, needed: Collection[int]) -> None:

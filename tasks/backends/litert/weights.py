@@ -68,7 +68,7 @@ def unpack_weights(tree: Any, keep_integers: bool = False) -> None:
                 tensor = graph.tensors[index]
                 if index >= 0 and _stands_for_floats(tree, tensor, keep_integers):
                     if index not in floats:
-                        floats[index] = editor.constant(_as_floats(editor, tensor))
+                        floats[index] = editor.constant(as_floats(editor, tensor))
                         graph.tensors[-1].name, tensor.name = tensor.name, None
                     operator.inputs[position] = floats[index]
             _unshuffle(editor, operator)
@@ -87,7 +87,7 @@ def _folded(editor: GraphEditor, operator: Any) -> bool:
     if code == Op.DENSIFY:
         result.buffer = source.buffer
     else:
-        editor.fill(operator.outputs[0], _as_floats(editor, source).astype(DTYPES[result.type]))
+        editor.fill(operator.outputs[0], as_floats(editor, source).astype(DTYPES[result.type]))
     result.shape = list(source.shape)
     return True
 
@@ -115,7 +115,7 @@ def _stored(tree: Any, tensor: Any) -> NDArray[Any]:
     return np.asarray(values.ravel()[: math.prod(tensor.shape)])
 
 
-def _as_floats(editor: GraphEditor, tensor: Any) -> NDArray[np.float32]:
+def as_floats(editor: GraphEditor, tensor: Any) -> NDArray[np.float32]:
     tree, shape = editor.tree, tensor.shape
     if tensor.type in _GGML:
         return _from_ggml(

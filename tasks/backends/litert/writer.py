@@ -1,8 +1,9 @@
 """The Writer for .tflite and .circle. Only quantizing needs ai-edge-quantizer."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
-from calispan.tasks.backends.litert import calibration_results, onert
+from calispan.tasks.backends.litert import calibration_results, equal_forms
 from calispan.tasks.backends.litert.embedded import embed, with_profile_tables
 from calispan.tasks.backends.litert.preparing import edit as edit
 from calispan.tasks.backends.litert.preparing import prepare as prepare
@@ -18,7 +19,7 @@ from calispan.tasks.targets.recipe import Recipe
 from calispan.tasks.targets.target import Target
 
 NEEDS, HOLDS_THE_GIL = ("ai_edge_quantizer", "quantize"), True
-SIMPLIFICATIONS = tuple(RULES)
+SIMPLIFICATIONS, EQUAL_FORMS = tuple(RULES), tuple(equal_forms.FORMS)
 
 
 def moved(files: ModelFiles, scratch: Path) -> bytes | None:
@@ -39,8 +40,11 @@ def quantize(prepared: ModelFiles, edits: Edits, recipe: Recipe) -> tuple[bytes,
     return quantizer.quantize(prepared, edits, recipe)
 
 
-def deployment_caveat(quantized: ModelFiles) -> str:
-    return onert.caveat(quantized) if quantized.model.format == "circle" else ""
+def with_fixed_shapes(prepared: ModelFiles, shapes: Sequence[tuple[int, ...]]) -> bytes:
+    """A toolchain reads each dynamic axis with the length that the file stores for it."""
+    if [spec.unit_shape for spec in prepared.model.inputs] != list(shapes):
+        raise ValueError("the data does not have the shapes that its file stores")
+    return prepared.content
 
 
 def exported(files: ModelFiles, original: Model, weights_name: str) -> list[Pieces]:

@@ -20,6 +20,7 @@ def start_session(
     fuse_qdq: bool = True,
     probed: bool = False,
     prepack: bool = True,
+    profile: Path | None = None,
 ) -> Any:
     """External data is read from `files`, by their names, or else from the folder."""
     options = onnxruntime.SessionOptions()
@@ -32,6 +33,8 @@ def start_session(
     )
     if probed:  # By default, reductions would run last, when their tensors have left the cache.
         options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
+    if profile:
+        options.enable_profiling, options.profile_file_prefix = True, str(profile)
     if not optimise:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     key = "session.model_external_initializers_file_folder_path"

@@ -1,6 +1,7 @@
 """Make a float ONNX model ready: its weights where we need them, and a recent operator set."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 from onnx.external_data_helper import uses_external_data
@@ -17,7 +18,7 @@ from calispan.tasks.backends.onnx.external_data import (
 from calispan.tasks.backends.onnx.protos import lay_out, on_opset, parse
 from calispan.tasks.backends.onnx.skeleton import own_extent, skeleton
 from calispan.tasks.models.files import ModelFiles
-from calispan.tasks.schemes.scheme import INT16, Scheme
+from calispan.tasks.schemes.scheme import Scheme
 from calispan.tasks.support.mapped import LARGE_BYTES
 
 # The first operator sets with scales per channel, with float16 scales, and with int16.
@@ -43,7 +44,7 @@ def moved(files: ModelFiles, scratch: Path) -> bytes | None:
 def prepare(files: ModelFiles, scheme: Scheme) -> bytes:
     model = files.model
     halves = any(tensor.dtype == "float16" for tensor in model.tensors)
-    wide = scheme.activations == INT16
+    wide = scheme.bits == 16
     needed = INT16_OPSET if wide else _FLOAT16_OPSET if halves else _PER_CHANNEL_OPSET
     proto = parse(files.content, model.label)
     if not model.scratch:
@@ -57,4 +58,16 @@ def prepare(files: ModelFiles, scheme: Scheme) -> bytes:
     for position in reversed(range(len(proto.graph.input))):
         if proto.graph.input[position].name in constants:
             del proto.graph.input[position]
+    return bytes(proto.SerializeToString())
+
+
+def with_fixed_shapes(prepared: ModelFiles, shapes: Sequence[tuple[int, ...]]) -> bytes:
+    proto, lengths = parse(prepared.content, prepared.model.label), {}
+    for value, shape in zip(proto.graph.input, shapes, strict=True):
+        for axis, length in zip(value.type.tensor_type.shape.dim, shape, strict=True):
+            lengths[axis.dim_param], axis.dim_value = length, length
+    for axis in (x for value in proto.graph.output for x in value.type.tensor_type.shape.dim):
+        if axis.dim_param and axis.dim_param in lengths:
+            axis.dim_value = lengths[axis.dim_param]
+    proto.graph.ClearField("value_info")
     return bytes(proto.SerializeToString())

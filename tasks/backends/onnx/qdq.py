@@ -30,18 +30,10 @@ from calispan.tasks.backends.protocol import Outcome
 from calispan.tasks.graph import Graph, Kind, Layer, Operator
 from calispan.tasks.graph.edits import Edits
 from calispan.tasks.models.files import ModelFiles
+from calispan.tasks.schemes import DYNAMIC, WEIGHTS_ONLY
 from calispan.tasks.schemes.format import Format, Grid, least_scales_for
-from calispan.tasks.schemes.scheme import (
-    ACTIVATIONS,
-    DYNAMIC,
-    FLOAT,
-    INT8,
-    INT16,
-    UINT8,
-    WEIGHTS_ONLY,
-    Scheme,
-)
-from calispan.tasks.targets.recipe import Recipe
+from calispan.tasks.schemes.scheme import ACTIVATIONS, FLOAT, INT8, UINT8, Scheme
+from calispan.tasks.targets.recipe import Decision, Reason, Recipe
 
 # These only pick or move values, so their results stay on their input's grid.
 _SAME_GRID = {
@@ -56,13 +48,15 @@ QUANTIZED = _SAME_GRID | {
 }
 """The operators that ONNX Runtime's quantizers take by default."""
 _TYPES = ("float32", "float16")
-_BIAS = 2
+# Qualcomm's kernels have these.
+_UINT16_RANGES = {"Sigmoid": (0.0, 1 - 2**-16), "Tanh": (-1.0, 1 - 2**-15)}
+_BIAS, _LARGEST_ADDEND = 2, 1e3
 _TYPED_QUANTIZE_OPSET = 21
 _PROPAGATED_OVER = {"MaxPool", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Slice"}
 
 
 def quantize(prepared: ModelFiles, edits: Edits, recipe: Recipe) -> tuple[bytes, Outcome]:
-    wide = any(decision.scheme.activations == INT16 for decision in recipe.operators.values())
+    wide = any(decision.scheme.bits == 16 for decision in recipe.operators.values())
     editor = Editor(read_model(prepared, INT16_OPSET if wide else 0), edits, prepared.model.scratch)
     outputs = [
         (value.type, value.shape and value.shape.copy()) for value in editor.model.graph.outputs
@@ -147,9 +141,12 @@ class _Writer:
         if scheme.activations and operator.kind is Kind.PRODUCT and is_plain:
             if (key := (node.inputs[0], node.graph, DYNAMIC)) not in self._stored:
                 self._stored[key] = rounded_as_it_runs(self._nodes, node)
-            bias = self._biases.pop(node, next(iter(node.inputs[_BIAS:]), None))
-            as_dynamic_product(self._nodes, node, self._stored[key], found, bias)
             self.integer[operator.name] = DYNAMIC
+            added = self._with_addend(
+                node, operator, self._biases.pop(node, None), len(found.scales)
+            )
+            bias = next(iter(node.inputs[_BIAS:]), None) if added is None else added
+            as_dynamic_product(self._nodes, node, self._stored[key], found, bias)
         else:
             stored_as_integers(self._nodes, node, layer.weights, name, found)
             self._keep_in_float(node, operator)
@@ -205,6 +202,8 @@ class _Writer:
             ends = values.min(initial=0), values.max(initial=0)
         else:
             ends = self._recipe.ranges[name]
+        if own.dtype == "uint16" and (maker := self._graph.makers.get(name)):
+            ends = _UINT16_RANGES.get(maker.op_type, ends)
         # The runtime's x86 kernels take uint8, and it converts int8 only where one node reads it.
         stored = UINT8 if self._fast and own == INT8 else own
         return stored.grid(*ends, self._graph.type_of(name).dtype)
@@ -246,9 +245,16 @@ class _Writer:
             operator.kind is Kind.CONVOLUTION or (len(shape) == 2 and layer.weights)
         ):
             axis = layer.weight_axis % len(shape)
-        bias = None if axis is None else self._bias(node, operator, shape[axis])
-        bias = self._biases.pop(node, bias)
-        if node.op_type == "MatMul" and axis is not None and (self._fast or bias is not None):
+        bias, takes_bias = None, not self._target.rounds_inputs_only
+        if axis is not None and takes_bias:
+            bias = self._biases.pop(node, self._bias(node, operator, shape[axis]))
+            bias = self._with_addend(node, operator, bias, shape[axis]) if self._fast else bias
+        if (
+            node.op_type == "MatMul"
+            and axis is not None
+            and takes_bias
+            and (self._fast or bias is not None)
+        ):
             node = as_gemm(self._nodes, node, self._rows(node, shape[0]), shape[1])
         source = self._input(node, layer.data, operator.inputs[layer.data], scheme.activations)
         least = np.zeros(()) if bias is None else least_scales_for(bias, source.scale)
@@ -273,8 +279,36 @@ class _Writer:
                 _BIAS, self._nodes.weights(f"{operator.name}/bias", stored, 0, node)
             )
         # Any other constant bias is better left in float, where that is allowed.
-        left = bias is not None or (self._graph.bias(operator) and self._target.allows_float)
+        left = (
+            bias is not None
+            or not takes_bias
+            or (self._graph.bias(operator) and self._target.allows_float)
+        )
         return node, [layer.data, layer.weights, *([_BIAS] if left else [])]
+
+    def _with_addend(
+        self, node: ir.Node, operator: Operator, bias: NDArray[Any] | None, channels: int
+    ) -> NDArray[Any] | None:
+        """A MatMul's bias is an Add after it. Inside the kernel, it needs no pass of its own."""
+        graph, readers, (result,) = self._graph, self._graph.readers[operator.name], node.outputs
+        if node.op_type != "MatMul" or len(readers) != 1 or result.is_graph_output():
+            return bias
+        (add,), given = readers, [x for x in readers[0].inputs if x != operator.name]
+        addend = graph.constants.get(given[0]) if add.kind is Kind.ADD and given else None
+        if addend is None or addend.shape != (channels,) or addend.dtype != np.float32:
+            return bias
+        is_free = (
+            self._recipe.operators.get(add.name, Decision(FLOAT)).reason is Reason.NOT_SELECTED
+        )
+        if (
+            not is_free
+            or add.subgraph != operator.subgraph
+            or not abs(addend).max() < _LARGEST_ADDEND
+        ):
+            return bias
+        self._nodes.bypass(result.consumers()[0], result)
+        self.integer[add.name] = self.integer[operator.name]
+        return addend if bias is None else np.asarray(addend + bias)
 
     def _rows(self, node: ir.Node, width: int) -> ir.Value:
         """The node's first input as a matrix."""
@@ -306,8 +340,12 @@ class _Writer:
             return name
         if value.consumers()[0].op_type != reader.op_type:  # A reshape was put in between.
             return name
-        alike = scheme == self._recipe.scheme(reader.name) and scheme.activations == INT8
-        if not alike or reader.inputs[0] != name:
+        starts_at_zero = scheme.activations and not scheme.activations.symmetric
+        if (
+            scheme != self._recipe.scheme(reader.name)
+            or not starts_at_zero
+            or reader.inputs[0] != name
+        ):
             return name
         low, high = self._recipe.ranges[reader.name]
         bottom, top = self._bounds(reader)

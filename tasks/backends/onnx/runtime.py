@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 
+from calispan.tasks.backends.onnx.profiling import operator_times as operator_times
 from calispan.tasks.backends.onnx.reader import read_graph
 from calispan.tasks.backends.onnx.session import OnnxSession
 from calispan.tasks.backends.protocol import FloatView, Probes, Session

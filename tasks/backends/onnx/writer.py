@@ -6,6 +6,7 @@ from calispan.tasks.backends.onnx.exporting import exported as exported
 from calispan.tasks.backends.onnx.graph import read_graph
 from calispan.tasks.backends.onnx.preparing import moved as moved
 from calispan.tasks.backends.onnx.preparing import prepare as prepare
+from calispan.tasks.backends.onnx.preparing import with_fixed_shapes as with_fixed_shapes
 from calispan.tasks.backends.onnx.qdq import QUANTIZED
 from calispan.tasks.backends.onnx.qdq import quantize as quantize
 from calispan.tasks.backends.onnx.simplifying import RULES
@@ -17,6 +18,7 @@ from calispan.tasks.targets.target import Target
 
 NEEDS, HOLDS_THE_GIL = ("onnx_ir", "onnx"), False
 SIMPLIFICATIONS = tuple(RULES)
+EQUAL_FORMS: tuple[str, ...] = ()
 
 
 def quantizes(operator: Operator, target: Target) -> bool:
@@ -26,10 +28,6 @@ def quantizes(operator: Operator, target: Target) -> bool:
 def counts_as_float(operator: Operator) -> bool:
     """In QDQ form, every tensor is a float on its way to the next operator that computes."""
     return operator.computes
-
-
-def deployment_caveat(quantized: ModelFiles) -> str:
-    return ""
 
 
 def export_ranges(ranges: Ranges, files: ModelFiles | None, to: str, profile_data: bool) -> bytes:

@@ -25,8 +25,9 @@ MS, SHAPE = {"domain": "com.microsoft"}, (1, 4, 4, 4)
 def simpler(path, kept=()):
     """With no check to fall back on."""
     files = with_content(calispan.load_model(path))
-    files = prepare(files, choose_target(files.model).scheme)
-    found, graph = simplified((files, read_graph(files)), kept, lambda _: True)
+    target = choose_target(files.model, "int8", name="cpu")
+    files = prepare(files, target.scheme)
+    found, graph = simplified((files, read_graph(files)), target, kept, lambda _: True)
     (output := path.with_stem("simple")).write_bytes(found.content)
     return output, graph
 

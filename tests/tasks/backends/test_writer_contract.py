@@ -31,7 +31,7 @@ def test_a_model_is_prepared_quantized_and_run_without_its_file(network):
     prepared = prepare(network, target.scheme)
     graph, integer = read_graph(prepared), Decision(target.scheme)
     operators = {op.name: integer for op in graph.operators}
-    io = dict.fromkeys(graph.inputs + graph.outputs if target.integer_tensors else (), integer)
+    io = dict.fromkeys(graph.inputs + graph.outputs if target.integer_io else (), integer)
     recipe = Recipe("minmax", target, {name: ranges[name] for name in ranges}, operators, io)
     content, outcome = writer.quantize(prepared, Edits(), recipe)
     assert outcome.integer == dict.fromkeys(operators, "int8")

@@ -18,8 +18,10 @@ from calispan.tasks.search.acceptance import NoWorkingModelError
 from calispan.tasks.search.evaluator import Trial, score_one
 from calispan.tasks.search.repair import Trying, confirmed, unruined
 from calispan.tasks.steps.protocol import Evidence
-from calispan.tasks.targets import PROCESSOR
+from calispan.tasks.targets import TARGETS
 from calispan.tasks.targets.recipe import Decision, Recipe
+
+PROCESSOR = replace(TARGETS[0], scheme=TARGETS[0].schemes[0])
 
 
 @dataclass
@@ -118,7 +120,7 @@ def test_a_floor_that_would_leave_only_floats_is_met_in_int16():
 
 def test_integer_hardware_gets_int16_and_never_floats():
     fake = Fake([1e-5, 0.01, 1e-5])
-    recipe = replace(fake.recipe, target=replace(PROCESSOR, allows_float=False))
+    recipe = replace(fake.recipe, target=replace(PROCESSOR, integer_only=True))
     assert raised(meeting(fake, recipe, min_sqnr=30)) == {"l1": "int16"}
 
 

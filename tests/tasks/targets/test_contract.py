@@ -20,10 +20,12 @@ from tests.networks import ConvNet, Net
 from tests.stepping import Steps
 
 ROWS = [
-    pytest.param(target, suffix, scheme, id=f"{suffix}-w{scheme.weights.bits}-{scheme.name}")
-    for target in TARGETS
-    for suffix, schemes in target.schemes.items()
-    for scheme in schemes
+    pytest.param(
+        x, x.format, scheme, id=f"{x.name}-{x.format}-w{scheme.weights.bits}-{scheme.name}"
+    )
+    for x in TARGETS
+    for scheme in x.schemes
+    if not x.lacks("FULLY_CONNECTED", scheme)
 ]
 
 
@@ -34,7 +36,7 @@ class Built(Steps):
         monkeypatch.setattr("tests.stepping.infer", lambda *_: None)
         net = Net(f".{suffix}")
         net.dense(net.op("Relu", [net.dense("x", "a")], "r"), "y", 8)
-        choice = {"name": target.name, "dtype": scheme.name, "weight_bits": scheme.weights.bits}
+        choice = {"name": target.name, "dtype": scheme.dtype, "weight_bits": scheme.weights.bits}
         super().__init__(net.save("y"), random_samples(8, (1, 16)), **choice, **overrides)
 
 
@@ -49,7 +51,9 @@ def test_each_scheme_is_written_with_the_integers_that_a_step_gave(
     assert {built.outcome.integer[name] for name in "ay"} == {scheme.name}
     case.model.write_bytes(built.files.content)
     given = case.builder.edits(recipe).layers["y"].quantized.integers
-    assert any(np.array_equal(given, stored) for stored in constants(case.model))
+    assert any(
+        np.array_equal(given, x) for stored in constants(case.model) for x in (stored, stored.T)
+    )
     assert scheme.weights.limits[0] <= given.min() < given.max() <= scheme.weights.limits[1]
 
 

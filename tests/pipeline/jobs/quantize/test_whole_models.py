@@ -120,7 +120,7 @@ def test_circles_own_operators_keep_their_identity(cli):
     np.save("x.npy", SAMPLES)
     path = model.save(Path("m.circle"), [model.dense(normal, V, V[1])])
     done = cli("quantize", "x.npy", "--model", path, "--method", "minmax", "-o", "q.circle")
-    assert "RMS_NORM" in done.out and "onert's CPU backend has no int8 FULLY_CONNECTED" in done.err
+    assert "RMS_NORM" in done.out
     tree = circle_tree("q.circle")
     codes = [code.deprecatedBuiltinCode for code in tree.operatorCodes]
     (norm,) = (x for x in tree.subgraphs[0].operators if codes[x.opcodeIndex] == -6)

@@ -1,4 +1,6 @@
-"""Turn an int8 model into one in ONE's uint8 scheme, with the arithmetic of ONE's quantizer."""
+"""Bring a quantized model into one of ONE's schemes, with the arithmetic of ONE's quantizer."""
+
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -16,7 +18,12 @@ from calispan.tasks.schemes.format import Grid
 from calispan.tasks.schemes.scheme import INT8, ONES_UINT8
 from calispan.tasks.targets.recipe import Recipe
 
-_FIXED = {
+FIXED_INT16 = {
+    Op.SOFTMAX: Grid("int16", 1 / 32767, 0),
+    Op.LOGISTIC: Grid("int16", 1 / 32768, 0),
+    Op.TANH: Grid("int16", 1 / 32768, 0),
+}
+FIXED_UINT8 = {
     Op.SOFTMAX: Grid("uint8", 1 / 255, 0),
     Op.LOGISTIC: Grid("uint8", 1 / 256, 0),
     Op.TANH: Grid("uint8", 2 / 256, 128),
@@ -31,7 +38,7 @@ def make_unsigned(editor: GraphEditor, graph: Graph, recipe: Recipe) -> None:
         ends = recipe.ranges.get(name) or recipe.ranges.get(name.removesuffix("_quantized"))
         if grid and ends and np.isclose(grid.scale, INT8.grid(*ends).scale, 1e-5, 0):
             better[grid] = ONES_UINT8.grid(*ends)
-    fixed = _fixed_grids(editor)
+    fixed = _fixed_grids(editor, FIXED_UINT8)
     for index, tensor in enumerate(tensors):
         if (
             (grid := grid_of(tensor))
@@ -49,10 +56,16 @@ def make_unsigned(editor: GraphEditor, graph: Graph, recipe: Recipe) -> None:
             editor.set_scales(index, [new.scale], new.zero_point)
 
 
-def _fixed_grids(editor: GraphEditor) -> dict[int, Grid]:
+def set_ones_softmax(editor: GraphEditor) -> None:
+    """In int16, that is the one grid on which ONE and LiteRT differ."""
+    for index, grid in _fixed_grids(editor, FIXED_INT16).items():
+        editor.set_scales(index, [grid.scale])
+
+
+def _fixed_grids(editor: GraphEditor, fixed: Mapping[int, Grid]) -> dict[int, Grid]:
     """By tensor, since a softmax and a logistic share their grid in int8, but not in uint8."""
     graph, found = editor.graph, {}
-    for code, grid in _FIXED.items():
+    for code, grid in fixed.items():
         made = (x.outputs[0] for x in graph.operators if opcode(editor.tree, x) == code)
         waiting = [index for index in made if grid_of(graph.tensors[index])]
         for index in waiting:  # And all that are tied to it, as a reshape's result is.
@@ -63,7 +76,7 @@ def _fixed_grids(editor: GraphEditor) -> dict[int, Grid]:
                 if (
                     index in tied
                     and operator.outputs[0] in tied
-                    and opcode(editor.tree, operator) not in _FIXED
+                    and opcode(editor.tree, operator) not in fixed
                 ):
                     waiting += [x for x in tied if x not in waiting]
     return found
