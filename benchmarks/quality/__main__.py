@@ -21,7 +21,7 @@ from benchmarks.quality.exports import MODELS, PIXELS, exported
 from benchmarks.workloads import write_samples
 
 # How each .tflite model takes pixels, and how many on a side.
-_TFLITE = {
+TFLITE = {
     "resnet8": (lambda x: x, 32),
     "vww96": (lambda x: x / 255, 96),
     "face": (lambda x: x / 127.5 - 1, 128),
@@ -31,8 +31,8 @@ _ONNX = (*MODELS, "resnet18")
 
 def case(name, arguments):
     """The float model, and a function from a seed to its samples."""
-    if name in _TFLITE:
-        return getattr(arguments, name).resolve(), partial(samples.photographs, *_TFLITE[name])
+    if name in TFLITE:
+        return getattr(arguments, name).resolve(), partial(samples.photographs, *TFLITE[name])
     if name == "resnet18":
         return pretrained.resnet18(), partial(samples.photographs, pretrained.imagenet, 224)
     if name == "dinov2":
@@ -76,13 +76,13 @@ def measure(name, model, given, unseen, tools, folder):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", help=f"Of {', '.join((*_ONNX, *_TFLITE))}.")
+    parser.add_argument("models", nargs="*", help=f"Of {', '.join((*_ONNX, *TFLITE))}.")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--tools", nargs="+")
-    for name in _TFLITE:
+    for name in TFLITE:
         parser.add_argument(f"--{name}", type=Path, metavar="FILE")
     arguments, results = parser.parse_args(), defaultdict(list)
-    for name in arguments.models or (*_ONNX, *(x for x in _TFLITE if getattr(arguments, x))):
+    for name in arguments.models or (*_ONNX, *(x for x in TFLITE if getattr(arguments, x))):
         model, samples_for = case(name, arguments)
         for seed in arguments.seeds:
             with tempfile.TemporaryDirectory() as folder:

@@ -141,14 +141,14 @@ def compare(
     table = choose_target(model, name=target) if target else None
     if table and quantized.format != table.format:
         raise CalispanError(f"{quantized.label}: --target {target} needs a .{table.format} model.")
-    simulated = any(x and x.simulated for x in (table, followed and followed.target))
+    plain_kernels = any(x and x.plain_kernels for x in (table, followed and followed.target))
     if report is not None:
         check_page_name(report)
     digests = {
         "model": model.digest,
         "quantized model": quantized.digest,
         **entry_fingerprint(model),
-        **({"arithmetic": "float"} if simulated else {}),
+        **({"kernels": "plain"} if plain_kernels else {}),
     }
     inputs, paths = [*job_inputs(dataset, model), quantized.path], [report] if report else []
     settings = dataset.fingerprint(), digests, goal, str(labels), metric, followed
@@ -159,7 +159,7 @@ def compare(
         criteria = criteria_for(dataset, labels, metric, goal)
         criteria = criteria._replace(
             parts=output_parts(graph, model.entry, _shared(model, quantized, graph)),
-            simulated=simulated,
+            plain_kernels=plain_kernels,
         )
         with unchanged(dataset):
             distinct_samples(dataset, 2)

@@ -34,7 +34,7 @@ def checked(
         return verdict
     bench, found = Workbench({x.model.file_digest: x.content for x in (reference, quantized)}), []
     for files in (reference, quantized):
-        runner = Runner(bench, files.model, reference.model, (), simulated=target.simulated)
+        runner = Runner(bench, files.model, reference.model, (), plain_kernels=target.plain_kernels)
         found.append(
             [runner.run(few, *each).outputs() for each in zip(few.samples, samples, strict=True)]
         )

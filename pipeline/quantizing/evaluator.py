@@ -129,7 +129,7 @@ class RuntimeEvaluator:
         reference, where = feed.into(self.reference), self.builder.where
         parts = self.parts[reference.model.entry]
         criteria = (self.criteria if feed is self.feeds[0] else Criteria(()))._replace(
-            parts=parts, simulated=self.builder.evidence.target.simulated
+            parts=parts, plain_kernels=self.builder.evidence.target.plain_kernels
         )
         entered = list(map(feed.into, models))
         return execute(

@@ -37,6 +37,8 @@ class Probes(NamedTuple):
     """Whether the session can `replay`."""
     as_stored: bool = False
     """If not, quantized weights are used as the floats that they stand for."""
+    plain_kernels: bool = False
+    """Whether to do without this processor's fast integer kernels, whose results are their own."""
     thin: bool = False
     """Whether a fixed share of a large tensor's values may stand for them all."""
 

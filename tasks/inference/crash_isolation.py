@@ -26,13 +26,13 @@ _IDLE_SECONDS = 5
 _idle: list["_Guard"] = []
 
 
-def check_survives(loaded: ModelFiles, inputs: Sequence[NDArray[Any]]) -> None:
+def check_survives(loaded: ModelFiles, inputs: Sequence[NDArray[Any]], how: Probes) -> None:
     try:
         guard = _idle.pop()
         guard.dismissal.cancel()
     except IndexError:
         guard = _Guard()
-    guard.check(loaded, inputs)
+    guard.check(loaded, inputs, how)
     guard.dismissal = timer = threading.Timer(_IDLE_SECONDS, _dismiss, [weakref.ref(guard)])
     timer.daemon = True
     _idle.append(guard)
@@ -61,12 +61,12 @@ class _Guard:
         weakref.finalize(self, _stop, self._process)
         self._started = self._answers()
 
-    def check(self, loaded: ModelFiles, inputs: Sequence[NDArray[Any]]) -> None:
+    def check(self, loaded: ModelFiles, inputs: Sequence[NDArray[Any]], how: Probes) -> None:
         if not self._started:
             return
         assert self._process.stdin
         with suppress(BrokenPipeError):
-            self._process.stdin.write(pickle.dumps((loaded, list(inputs))))
+            self._process.stdin.write(pickle.dumps((loaded, list(inputs), how)))
             self._process.stdin.flush()
         if not self._answers():
             raise CalispanError(f"{loaded.model.label}: it crashes the runtime.")
@@ -88,6 +88,6 @@ def serve() -> None:
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     while True:
         print(end=".", flush=True)
-        loaded, inputs = pickle.load(sys.stdin.buffer)
+        loaded, inputs, how = pickle.load(sys.stdin.buffer)
         with suppress(Exception):  # The caller meets the same error, and explains it.
-            open_session(loaded, Probes(as_stored=True)).run(inputs)
+            open_session(loaded, how).run(inputs)

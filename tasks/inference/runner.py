@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from calispan.tasks.backends import runtime_for
+from calispan.tasks.backends.protocol import Probes
 from calispan.tasks.datasets.dataset import Dataset
 from calispan.tasks.graph.tensors import InputSpec
 from calispan.tasks.inference.crash_isolation import check_survives
@@ -30,11 +31,12 @@ class Runner:
         reference: Model,
         names: Collection[str],
         thin: bool = False,
-        simulated: bool = False,
+        plain_kernels: bool = False,
     ) -> None:
-        """A `simulated` model computes in float, between its roundings."""
-        self._simulated = simulated
-        self._model, self._guarded, self._thin = model, model.digest != reference.digest, thin
+        self._model, self._guarded = model, model.digest != reference.digest
+        self._how = Probes(
+            as_stored=self._guarded, plain_kernels=plain_kernels and self._guarded, thin=thin
+        )
         ours, theirs = ([spec.name for spec in each.inputs] for each in (model, reference))
         self._inputs = _order(ours, theirs, "input", model, reference)
         self._outputs = _order(reference.outputs, model.outputs, "output", reference, model)
@@ -51,13 +53,8 @@ class Runner:
         inputs = [inputs[position] for position in self._inputs]
         if not self._viewer:
             if self._guarded and runtime_for(self._model.format).MAY_ABORT:
-                check_survives(self._view.loaded, inputs)
-            self._viewer = Viewer(
-                self._view.loaded,
-                self.columns.values(),
-                self._guarded and not self._simulated,
-                self._thin,
-            )
+                check_survives(self._view.loaded, inputs, self._how)
+            self._viewer = Viewer(self._view.loaded, self.columns.values(), self._how)
         with running(self._model, chunk, sample, not self._guarded):
             self._viewer.run(inputs)
         return self

@@ -9,23 +9,19 @@ from calispan.tasks.backends import open_session
 from calispan.tasks.backends.protocol import Probes, Session
 from calispan.tasks.models.files import ModelFiles
 
+_AS_FLOATS = Probes()
+
 
 class Viewer:
     """A tensor in a loop is shown as it was in the first turn."""
 
     def __init__(
-        self,
-        loaded: ModelFiles,
-        columns: Collection[int],
-        as_stored: bool = False,
-        thin: bool = False,
+        self, loaded: ModelFiles, columns: Collection[int], how: Probes = _AS_FLOATS
     ) -> None:
         self._loaded, entry = loaded, loaded.model.entry
         self._columns = frozenset(columns)
         self._own = self._columns.intersection(loaded.model.columns_of(entry))
-        self._probes = Probes(
-            self._own, calls=self._own != self._columns, as_stored=as_stored, thin=thin
-        )
+        self._probes = how._replace(exposed=self._own, calls=self._own != self._columns)
         self._session = open_session(loaded, self._probes)
         self._inner: dict[int, tuple[Session, frozenset[int]]] = {}
         self._seen: dict[int, NDArray[Any]] = {}

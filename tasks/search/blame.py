@@ -1,10 +1,11 @@
 """Blame: the layers whose precision would restore the most accuracy, as tried."""
 
 from functools import partial
+from itertools import combinations
 from typing import NamedTuple
 
 from calispan.tasks.core.goal import Goal
-from calispan.tasks.search.evaluator import Evaluator, Trial, score_one
+from calispan.tasks.search.evaluator import Evaluator, Trial
 from calispan.tasks.search.mixed_precision import raising
 from calispan.tasks.search.sensitivity import Unit, few_of, measure_harms, units_of
 
@@ -28,13 +29,12 @@ def blamed(evaluator: Evaluator, start: Trial) -> list[Blamed]:
     recipe_for, few = partial(raising, recipe, to, {}), few_of(evaluator)
     harms = measure_harms(evaluator, goal, start, units, recipe_for, thorough=False)
     suspects = sorted(units, key=lambda unit: -harms[unit].share)[:_SUSPECTS]
-    found: list[Blamed] = []
-    while len(found) < _BLAMED and len(suspects) > 1:  # Raising all would leave nothing quantized.
-        chosen = [each.unit for each in found]
-        trials = few.score(*(recipe_for([*chosen, unit]) for unit in suspects))
-        best = max(range(len(trials)), key=lambda place: _decibels(trials[place]))
-        gain = _decibels(score_one(evaluator, trials[best].recipe)) - before
-        found.append(Blamed(suspects.pop(best), gain))
+    # Raising all would leave nothing quantized.
+    groups = list(combinations(suspects, min(_BLAMED, len(units) - 1)))
+    scores = list(map(_decibels, few.score(*map(recipe_for, groups))))
+    chosen = groups[scores.index(max(scores))]
+    trials = evaluator.score(*(recipe_for(chosen[: i + 1]) for i in range(len(chosen))))
+    found = [Blamed(x, _decibels(y) - before) for x, y in zip(chosen, trials, strict=True)]
     return found[: max(range(len(found)), key=lambda i: found[i].gain_db) + 1]
 
 

@@ -40,7 +40,7 @@ TARGETS = (
         has_float=False,
         lacking={"": "LSTM"},
         fixed_shapes=True,
-        simulated=True,
+        plain_kernels=True,
     ),
     Target(
         "tensorrt",
@@ -48,7 +48,7 @@ TARGETS = (
         (Scheme(WEIGHTS_8, Format(8, symmetric=True)),),
         lacking={"": "LSTM Gather"},
         rounds_inputs_only=True,
-        simulated=True,
+        plain_kernels=True,
     ),
     Target("litert", "tflite", _STATIC, integer_io=True, has_hybrids=True),
     Target(
@@ -72,6 +72,7 @@ TARGETS = (
         lacking={"": "DIV", "int16": "PRELU"},
         rewritten=_NO_INTEGER_FORM,
         fixed_shapes=True,
+        plain_kernels=True,
     ),
     Target(
         "tflite-micro",
@@ -81,6 +82,7 @@ TARGETS = (
         lacking={"": "SQRT", "int16": "RESIZE_BILINEAR DIV GATHER MIRROR_PAD"},
         rewritten=f"{_NO_INTEGER_FORM} RELU6",
         fixed_shapes=True,
+        plain_kernels=True,
     ),
     Target("one", "circle", (_ONES, Scheme(WEIGHTS_16, INT16)), integer_io=True),
     Target("litert", "circle", _STATIC, integer_io=True),

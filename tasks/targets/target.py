@@ -40,8 +40,8 @@ class Target:
     fixed_shapes: bool = False
     rounds_inputs_only: bool = False
     """Whether only a layer's input and weights are rounded. The compiler fuses the rest itself."""
-    simulated: bool = False
-    """Whether models are scored in float arithmetic, since this processor's could overflow."""
+    plain_kernels: bool = False
+    """Whether models are scored without this processor's kernels, which round or overflow."""
     layer_cost: float = 0.005
     """What it costs to give any layer more precision, as a share of all multiply-adds."""
     io_cost: float = 1.0

@@ -33,8 +33,8 @@ class Criteria(NamedTuple):
     metric_name: str = "metric"
     chance: Metric | None = None
     """What a model that knew nothing would get, where a gate depends on the metric."""
-    simulated: bool = False
-    """Whether a quantized model computes in float, between its roundings."""
+    plain_kernels: bool = False
+    """Whether a quantized model does without this processor's fast integer kernels."""
 
 
 def by_chance(metric: Metric, sample: int, outputs: list[NDArray[Any]]) -> float:
@@ -84,7 +84,11 @@ def output_errors(
                         if n not in runners:
                             runners[n] = stack.enter_context(
                                 _borrowed(
-                                    bench, model, reference, inner, simulated=criteria.simulated
+                                    bench,
+                                    model,
+                                    reference,
+                                    inner,
+                                    plain_kernels=criteria.plain_kernels,
                                 )
                             )
                         runners[n].run(chunk, index, sample.tensors)
@@ -217,9 +221,9 @@ def _borrowed(
     reference: Model,
     names: Collection[str] = (),
     thin: bool = False,
-    simulated: bool = False,
+    plain_kernels: bool = False,
 ) -> AbstractContextManager[Runner]:
-    build = partial(Runner, bench, model, reference, names, thin, simulated)
+    build = partial(Runner, bench, model, reference, names, thin, plain_kernels)
     return bench.borrowed(
         (model.digest, model.entry, frozenset(names), thin), build, reference.streams
     )

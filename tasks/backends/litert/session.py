@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from ai_edge_litert.interpreter import Interpreter
+from ai_edge_litert.interpreter import Interpreter, OpResolverType
 from numpy.typing import NDArray
 
 from calispan.tasks.backends.litert import flatbuffer
@@ -71,6 +71,8 @@ class LiteRtSession:
                 c: x.copy() for c, x in arrays if x is not None and not is_tame(x)
             }
         GraphEditor(tree).drop_unused_buffers()
+        plain = OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
+        self._kernels = plain if probes.plain_kernels else OpResolverType.AUTO
         self._running_copy = flatbuffer.serialise(tree)
         self._start()
 
@@ -79,6 +81,7 @@ class LiteRtSession:
             self._interpreter = Interpreter(
                 model_content=self._running_copy,
                 num_threads=1,
+                experimental_op_resolver_type=self._kernels,
             )
             self._interpreter.allocate_tensors()
         self._shapes = self._declared_shapes

@@ -96,7 +96,7 @@ class _RunningCopy:
             proto,
             model.path.parent,
             files=files,
-            fuse_qdq=probes.as_stored,
+            fuse_qdq=probes.as_stored and not probes.plain_kernels,
             probed=probes.reduce or bool(copies),
             prepack=not model.scratch or loaded.size < _MOST_PREPACKED_BYTES,
         )
