@@ -259,4 +259,4 @@ def _raised(model: Model, quantized: Model, recipe: Recipe | None) -> list[Row]:
         return float_layer_rows(*(read_graph(with_content(each)) for each in (model, quantized)))
     graph = read_graph(prepare(with_content(model), recipe.target.scheme))
     known = {name: x for name, x in recipe.operators.items() if name in graph.makers}
-    return exception_rows(Lineage(graph, graph), replace(recipe, operators=known))
+    return exception_rows(Lineage(graph, graph), replace(recipe, operators=known), {})

@@ -1,5 +1,7 @@
 """List the operators of a quantized model that have more precision than the rest."""
 
+from collections.abc import Mapping
+
 from calispan.tasks.graph import Graph, Kind
 from calispan.tasks.graph.costs import holds_matrix
 from calispan.tasks.graph.edits import EQUALISED
@@ -12,15 +14,23 @@ _USUAL = (Reason.NO_SIGNAL, Reason.NOT_SELECTED)
 _FORMLESS = (Reason.NO_INTEGER_FORM, Reason.PASSED_OVER, Reason.UNENTERED)
 
 
-def exception_rows(lineage: Lineage, recipe: Recipe) -> list[Row]:
-    """By the names and types of the user's own operators."""
+def exception_rows(lineage: Lineage, recipe: Recipe, built: Mapping[str, str]) -> list[Row]:
+    """By the names and types of the user's own operators.
+
+    `built` has what the writer made of each, since a layer may have no dynamic kernel.
+    """
     graph, rows = lineage.after, dict[str, Row]()
     for name, each in recipe.operators.items():
         operator = graph.makers[name]
         # Operators that only move values, and were never to be quantized, would be clutter.
         telling = each.reason not in _USUAL and (operator.computes or each.reason not in _FORMLESS)
         if each.scheme != recipe.target.scheme and (telling or holds_matrix(graph, operator)):
-            decided = {"precision": each.scheme.name, "why": each.why}
+            decided = {
+                "precision": built.get(name, each.scheme.name)
+                if each.scheme.is_hybrid
+                else each.scheme.name,
+                "why": each.why,
+            }
             for own in lineage.forebears(name):
                 rows.setdefault(own.name, {"name": own.name, "op_type": own.op_type, **decided})
     return list(rows.values())

@@ -115,9 +115,10 @@ class Builder:
         for name, layer in evidence.layers.items():
             if name in recipe.integer and (moments := evidence.moments(layer)):
                 rescaling = changes.rescalings.get(name, Rescaling(layer.axes))
-                keys[name] = key = name, rescaling.key, changes.weights
+                to = recipe.scheme(name).weights or evidence.formats[0]
+                keys[name] = key = name, rescaling.key, changes.weights, to
                 if key not in self._rounded:
-                    rows[key] = ToRound(layer.weights_name, moments, rescaling)
+                    rows[key] = ToRound(layer.weights_name, moments, rescaling, to)
         if rows:
             if self._weights_fill_memory:  # They are in memory too.
                 self._rounded = {x: self._rounded[x] for x in keys.values() if x not in rows}
@@ -126,9 +127,7 @@ class Builder:
                 activity="Rounding",
                 rows=list(rows.values()),
                 chunk_size=1,
-                work=partial(
-                    round_chunk, self.prepared.model, changes.weights, evidence.formats[0]
-                ),
+                work=partial(round_chunk, self.prepared.model, changes.weights),
                 merge=None,
                 finish=joined_lists,
                 models=[self.prepared],

@@ -61,10 +61,9 @@ class Request:
             )
 
     def flags(self) -> list[str]:
-        """Those that another try must keep, for its model to be like this one."""
+        """Those that shape the model, besides the ones for its hardware."""
         named = {"--keep-float": self.keep_float, "--keep-int16": self.keep_int16}
         given = {
-            "--io": self.io,
             "--method": self.method and self.method.name,
             "--min-sqnr": self.goal.min_sqnr,
         }

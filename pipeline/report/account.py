@@ -45,8 +45,9 @@ class Account:
     size_note: str = ""
     target: Target | None = None
     """None if it is not known."""
+    io: str | None = None
     flags: Sequence[str] = ()
-    """Those that another try must keep, besides the target's."""
+    """The others that shaped the model."""
     check: str = ""
     """How it was checked for its target, in sentences."""
     blame: Sequence[Row] | None = None

@@ -51,7 +51,7 @@ def _about_layers(account: Account, home: Path) -> Iterator[Finding]:
         yield about(
             "These layers cost most accuracy.",
             f"With {names} in {finer}, the model gained {gain:.1f} dB. This builds it so:",
-            command=_again(account, home, *flags),
+            command=_again(account, home, *account.flags, *flags),
         )
     elif _can_be_finer(account) and math.isfinite(score := _worst_output(account)):
         names = listing(f"{tensor_name(row)} ({row['op_type']})" for row in account.culprits)
@@ -103,9 +103,7 @@ def _can_be_finer(account: Account) -> bool:
 
 def _again(account: Account, home: Path, *more: str) -> str:
     """For the same hardware."""
-    flags, own = list(account.flags), account.target
-    if "--min-sqnr" in flags and "--min-sqnr" in more:
-        del flags[(place := flags.index("--min-sqnr")) : place + 2]
+    flags, own = ["--io", account.io] if account.io else [], account.target
     if own:
         usual, named = (choose_target(account.model, name=x) for x in (None, own.name))
         flags[:0] = [

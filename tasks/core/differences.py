@@ -8,7 +8,12 @@ from numpy.typing import NDArray
 
 from calispan.tasks.core.minmax import FLT_MAX
 from calispan.tasks.core.selected_rows import matched_share
+from calispan.tasks.graph.parts import Members
 from calispan.tasks.graph.selections import Selection
+
+# The score of a class that is not there is rightly near zero. Its error counts against this share
+# of the power of all classes.
+_ABSENT_CLASS = 0.01
 
 
 class Difference(NamedTuple):
@@ -59,7 +64,7 @@ def part_sums(
     wanted: NDArray[Any],
     found: NDArray[Any],
     whole: Difference,
-    members: Sequence[NDArray[np.intp]],
+    members: Sequence[Members],
     parts: int,
 ) -> NDArray[np.float64]:
     """For each part: its signal, its noise, how many values counted, and whether it exists."""
@@ -67,9 +72,12 @@ def part_sums(
     if whole.values and not whole.misshapen:
         sums[1] = whole.signal, whole.noise, whole.values, 1
         x, y, counted = _counted(wanted, found) if members else (wanted, found, ...)
-        for member in members:
+        for member, class_scores in members:
             with np.errstate(all="ignore"):
-                terms = x * x, np.nan_to_num((x - y) ** 2, nan=np.inf, posinf=np.inf), None
+                power = x * x
+                if class_scores is not None and (own := class_scores[counted]).any():
+                    power[own] += _ABSENT_CLASS * power[own].mean()
+                terms = power, np.nan_to_num((x - y) ** 2, nan=np.inf, posinf=np.inf), None
             for column, term in enumerate(terms):
                 sums[:, column] += np.bincount(1 + member[counted], term, len(sums))
             sums[1 + member, 3] = 1

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,6 +22,15 @@ MOST_CHANNELS = 64
 _KEEPING = (Kind.RESHAPE, Kind.TRANSPOSE, Kind.CAST)
 _ELEMENTWISE = (Kind.ADD, Kind.MULTIPLY, Kind.SIGMOID, Kind.RECTIFIER)
 ShapeOf = Callable[[str], Any]
+
+
+class Members(NamedTuple):
+    """Each has an entry for every value."""
+
+    parts: NDArray[np.intp]
+    """The part that it is in, or -1 for none."""
+    class_scores: NDArray[np.bool_] | None = None
+    """Whether it comes from a sigmoid."""
 
 
 @dataclass
@@ -51,6 +60,7 @@ class Parts:
     bounded: bool = False
     """Whether it holds only probabilities, of which none can be huge."""
     may_be_whole: bool = False
+    _sigmoids: tuple[bool, ...] = ()
     selection: Selection | None = None
     """What picks its rows, if anything. It is then only matched, and has no parts."""
 
@@ -64,20 +74,22 @@ class Parts:
         """The tensors whose shapes place the pieces, with the shapes that the model declares."""
         return {source.name: source.shape for source in self._root.walk()} if self.pieces else {}
 
-    def members(self, shape: tuple[int, ...], shape_of: ShapeOf) -> list[NDArray[np.intp]]:
-        """For pieces and then channels, the part that each value is in. -1 stands for none."""
+    def members(self, shape: tuple[int, ...], shape_of: ShapeOf) -> list[Members]:
+        """For pieces, and then for channels."""
         found, judged = [], np.array(not all(self._softmaxes))
+        classes = np.array(all(self._sigmoids))
         with suppress(ValueError, TypeError):  # Where a shape is not known.
             if self.pieces:
                 pieces = _pieces(self._root, shape_of).reshape(shape)
-                found, judged = [1 + pieces], ~np.array(self._softmaxes)[pieces]
+                found, judged = [Members((1 + pieces).ravel())], ~np.array(self._softmaxes)[pieces]
+                classes = np.array(self._sigmoids)[pieces]
         axis = self.axis if -len(shape) <= self.axis < len(shape) else -1
         if shape and 1 < shape[axis] <= MOST_CHANNELS and judged.any():
             channels = np.arange(shape[axis]).reshape(-1, *[1] * (len(shape[axis:]) - 1))
-            found.append(
-                np.where(judged, np.broadcast_to(1 + len(self.pieces) + channels, shape), -1)
-            )
-        return [part.ravel() for part in found]
+            parts = np.where(judged, np.broadcast_to(1 + len(self.pieces) + channels, shape), -1)
+            scores = np.broadcast_to(classes, shape).ravel() if classes.any() else None
+            found.append(Members(parts.ravel(), scores))
+        return found
 
 
 def output_parts(graph: Graph, entry: int = 0, known: Collection[str] | None = None) -> list[Parts]:
@@ -99,10 +111,20 @@ def output_parts(graph: Graph, entry: int = 0, known: Collection[str] | None = N
         root = _trace(graph, output, leaves)
         makers = [_last_to_compute(graph, name) for name in leaves]
         softmaxes = tuple(bool(x and x.gives_probabilities) for x in makers)
+        sigmoids = tuple(bool(x and x.kind is Kind.SIGMOID) for x in makers)
         bounded = all(x and (x.gives_probabilities or x.kind is Kind.SIGMOID) for x in makers)
         pieces = tuple(leaves) if len(leaves) > 1 else ()
         found.append(
-            Parts(output, axes.get(output, -1), pieces, softmaxes, root, bounded, output in whole)
+            Parts(
+                output,
+                axes.get(output, -1),
+                pieces,
+                softmaxes,
+                root,
+                bounded,
+                output in whole,
+                sigmoids,
+            )
         )
     return found
 

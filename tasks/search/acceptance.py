@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from calispan.tasks.core.goal import Goal
 from calispan.tasks.graph import Graph, Kind, Operator
-from calispan.tasks.schemes.scheme import FLOAT, Scheme
+from calispan.tasks.schemes.scheme import FLOAT
 from calispan.tasks.search.evaluator import Evaluator, Trial
 from calispan.tasks.support.errors import CheckFailedError, listing
 from calispan.tasks.targets.recipe import Decision, Reason
@@ -28,9 +28,6 @@ def accepted(
         recipe.deciding(Decision(FLOAT, Reason.PASSED_OVER), passed_over),
         evaluator.graph,
     )
-    for name in outcome.integer.keys() - outcome.computing:  # It may lack a dynamic kernel.
-        stored = recipe.operators[name]._replace(scheme=Scheme(recipe.scheme(name).weights))
-        recipe = recipe.deciding(stored, [name])
     if not recipe.target.allows_float:
         hybrid = {*outcome.dynamic, *recipe.integer - recipe.static}
         decisions = recipe.deciding(Decision(FLOAT, Reason.DYNAMIC), sorted(hybrid)).operators

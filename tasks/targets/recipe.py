@@ -7,7 +7,7 @@ from enum import Enum
 from functools import cached_property
 from typing import NamedTuple
 
-from calispan.tasks.schemes.scheme import ACTIVATIONS, DYNAMIC_INT8, FLOAT, Scheme
+from calispan.tasks.schemes.scheme import ACTIVATIONS, FLOAT, Scheme
 from calispan.tasks.targets.target import Target
 
 Bounds = tuple[float, float]
@@ -115,5 +115,9 @@ class Recipe:
 def named_scheme(name: str, target: Target) -> Scheme:
     """The one that users call so."""
     weights = target.scheme.weights
-    others = (Scheme(weights, x) for x in (*ACTIVATIONS.values(), DYNAMIC_INT8, None))
-    return next(each for each in (target.scheme, target.wide, FLOAT, *others) if each.name == name)
+    others = (Scheme(weights, x) for x in ACTIVATIONS.values())
+    return next(
+        each
+        for each in (target.scheme, target.wide, FLOAT, *target.hybrids, *others)
+        if each.name == name
+    )

@@ -28,7 +28,7 @@ TARGETS = (
     Target(
         "cpu",
         "onnx",
-        (*_SAFE_ON_X86, Scheme(WEIGHTS_7, DYNAMIC_INT8), _DYNAMIC, _WEIGHTS, Scheme(WEIGHTS_7)),
+        (*_SAFE_ON_X86, Scheme(WEIGHTS_7, DYNAMIC_INT8), _DYNAMIC, _WEIGHTS),
         has_hybrids=True,
     ),
     # The only integer LSTM is ONNX Runtime's own.

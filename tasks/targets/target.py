@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from enum import StrEnum
 
 from calispan.tasks.graph import Graph, Kind, Operator
-from calispan.tasks.schemes.scheme import DYNAMIC_INT8, FLOAT, Scheme
+from calispan.tasks.schemes.scheme import DYNAMIC_INT8, FLOAT, WEIGHTS_8, Scheme
 from calispan.tasks.targets.placement import Prices, cheapest, is_layer, layers_and_carriers
 
 
@@ -76,8 +76,9 @@ class Target:
     @property
     def hybrids(self) -> list[Scheme]:
         """What a layer can have that is cheaper than floats, cheapest first."""
-        kinds = (DYNAMIC_INT8, None) if self.has_hybrids and self.allows_float else ()
-        return [Scheme(self.scheme.weights, activations) for activations in kinds]
+        # With no integer kernel to overflow, stored weights can use all of their bits.
+        found = [Scheme(self.scheme.weights, DYNAMIC_INT8), Scheme(WEIGHTS_8)]
+        return found if self.has_hybrids and self.allows_float else []
 
     @property
     def floats_between_layers(self) -> bool:

@@ -24,12 +24,12 @@ class ToRound(NamedTuple):
     weights: str
     moments: Moments
     rescaling: Rescaling
+    to: Format
 
 
 def round_chunk(
     model: Model,
     rules: WeightRules,
-    to: Format,
     bench: Workbench,
     _: range,
     chunk: Sequence[ToRound],
@@ -37,7 +37,7 @@ def round_chunk(
     """Large integers go to the model's scratch folder, if it has one."""
     found = []
     with bench.borrowed("graph", lambda: read_graph(bench.loaded(model))) as graph:
-        for name, moments, rescaling in chunk:
+        for name, moments, rescaling, to in chunk:
             check_not_stopped()
             weight, correction = round_layer(graph.constants[name], moments, rescaling, rules, to)
             if model.scratch and (integers := np.asarray(weight.integers)).nbytes >= LARGE_BYTES:

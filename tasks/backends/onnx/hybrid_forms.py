@@ -17,14 +17,12 @@ def stored_as_integers(
     """The runtime works a Cast and a Mul out once. A DequantizeLinear would run every time."""
     scales, rank = weights.scales, len(weights.integers.shape)
     steps, kind = (
-        nodes.shared(f"{name}_quantized", weights.integers),
+        nodes.shared(f"{name}_q", weights.integers),
         ir.DataType.from_numpy(scales.dtype),
     )
     floats = nodes.add("Cast", [steps], f"{name}_steps", node, to=int(kind))
     units = nodes.constant(f"{name}_scale", along(scales, weights.axis, rank))
-    node.replace_input_with(
-        position, nodes.add("Mul", [floats, units], f"{name}_dequantized", node)
-    )
+    node.replace_input_with(position, nodes.add("Mul", [floats, units], f"{name}_dq", node))
 
 
 def rounded_as_it_runs(nodes: Nodes, node: ir.Node) -> list[ir.Value]:
@@ -44,7 +42,7 @@ def as_dynamic_product(
     new, (steps, scale, zero) = Rewriting(nodes, node), rounded
     matrix = weights.integers if weights.axis else np.asarray(weights.integers).T
     stored = nodes.shared(f"{node.outputs[0].name}/weights", matrix)
-    zeros = nodes.shared("zero_points", np.zeros(weights.scales.shape, np.int8))
+    zeros = nodes.shared("zeros", np.zeros(weights.scales.shape, np.int8))
     result = new.op("MatMulInteger", steps, stored, zero, zeros)
     result = new.op("Cast", result, to=int(ir.DataType.FLOAT))
     result = new.op("Mul", result, new.op("Mul", scale, weights.scales, name="scales"))

@@ -156,9 +156,9 @@ class Nodes:
     ) -> list[ir.Value]:
         """With their scales and zero points. A bias needs none of those."""
         store = self.shared if len(steps.shape) > 1 and self._has_subgraphs else self.constant
-        stored = [store(f"{name}_q", steps), self.constant(f"{name}_scale", scales)]
+        stored = [store(f"{name}_q", steps), self.constant(f"{name}_s", scales)]
         if steps.dtype != np.int32:
-            stored.append(self.shared("zero_points", np.zeros(scales.shape, steps.dtype)))
+            stored.append(self.shared("zeros", np.zeros(scales.shape, steps.dtype)))
         return stored
 
     def weights(
@@ -199,8 +199,8 @@ class Nodes:
 
     def _parameters(self, name: str, grid: Grid, float_type: str) -> list[ir.Value]:
         return [
-            self.constant(f"{name}_scale", np.array(grid.scale, float_type)),
-            self.shared("zero_point", np.array(grid.zero_point, grid.dtype)),
+            self.constant(f"{name}_s", np.array(grid.scale, float_type)),
+            self.shared("zero", np.array(grid.zero_point, grid.dtype)),
         ]
 
     def _fresh(self, wanted: str) -> str:

@@ -34,7 +34,7 @@ def test_a_model_is_prepared_quantized_and_run_without_its_file(network):
     io = dict.fromkeys(graph.inputs + graph.outputs if target.integer_io else (), integer)
     recipe = Recipe("minmax", target, {name: ranges[name] for name in ranges}, operators, io)
     content, outcome = writer.quantize(prepared, Edits(), recipe)
-    assert outcome.integer == dict.fromkeys(operators, "int8")
+    assert outcome.integer == dict.fromkeys(operators, target.scheme.name)
     quantized, runtime = derived(network.model, content), runtime_for(network.model.format)
     assert "already quantized" in quantized.model.refusal
     outputs = []

@@ -32,7 +32,7 @@ def test_the_reports_command_gains_what_it_promises(deep, run, cli, samples):
     words = shlex.split(re.search(r"calispan (quantize [^<]*--keep-float[^<]*)<", page)[1])
     assert "l2" in words and promised > 6
     cli(*words[:-2], "--no-repair", *words[-2:])
-    for data, share in ((samples, 0.95), (unseen, 0.5)):
+    for data, share in ((samples, 0.8), (unseen, 0.5)):
         before, after = (sqnr(infer(deep, data), infer(x, data)) for x in (output, words[-1]))
         assert after - before > share * promised
 

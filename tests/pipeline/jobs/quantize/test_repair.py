@@ -217,6 +217,11 @@ def test_a_failed_repair_writes_nothing(run):
     assert "The cause is y (FULLY_CONNECTED)" in run(model, status=1)[1].err
 
 
+def test_a_class_that_is_never_there_is_no_reason_for_repair(net, run):
+    logits = net.dense("x", "logits", 4, bias=[0, 0, 0, -9])
+    assert not exceptions(run(net.save(net.op("Sigmoid", [logits], "y")), "--json")[1])
+
+
 def test_a_layer_whose_result_needs_floats_keeps_its_integer_weights(net, run, samples):
     model = net.save(net.dense("x", "y", 4, gain=[1e4, 1e-3, 1, 1]))
     output, outcome = run(model, "--json")
