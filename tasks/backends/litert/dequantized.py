@@ -32,6 +32,7 @@ def with_float_ends(content: bytes) -> bytes:
     editor = GraphEditor(flatbuffer.parse(content, "the model"))
     _adapt(editor, range(len(editor.graph.inputs)), (), True)
     reroute_quantizing(editor, only=editor.graph.inputs)
+    flatbuffer.name_uniquely(editor.tree)  # It crashes on a tensor that has no name.
     return flatbuffer.serialise(editor.tree, content[4:8])
 
 

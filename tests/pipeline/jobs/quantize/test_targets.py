@@ -135,6 +135,13 @@ def test_a_kernel_that_no_table_knows_to_be_missing_is_found_and_left_in_float(m
     assert len(in_toolchain("onert", output, result)) == len(DATA)
 
 
+def test_onert_runs_a_model_with_integer_inputs_and_outputs():
+    need("onert")
+    result = calispan.quantize(DATA, random_graph("onert", 0, ["ADD"]), "q.circle", target="onert")
+    assert [row["dtype"] for row in result.io] == ["uint8"] * 2 and not result.exceptions
+    assert re.search(r"run by onert. It gives \d\d", result.check["summary"])
+
+
 def test_the_summary_says_how_it_was_checked(run, monkeypatch):
     need("ethos-u")
     model, flags = random_graph("ethos-u", 0, ["ADD"]), {"data": DATA}
