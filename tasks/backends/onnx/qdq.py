@@ -12,6 +12,7 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from calispan.tasks.backends.onnx.apply_edits import Editor
+from calispan.tasks.backends.onnx.barriers import keep_weights, stop_propagation
 from calispan.tasks.backends.onnx.fused_forms import (
     RUNTIME_DOMAIN,
     as_dynamic_lstm,
@@ -51,8 +52,6 @@ _TYPES = ("float32", "float16")
 # Qualcomm's kernels have these.
 _UINT16_RANGES = {"Sigmoid": (0.0, 1 - 2**-16), "Tanh": (-1.0, 1 - 2**-15)}
 _BIAS, _LARGEST_ADDEND = 2, 1e3
-_TYPED_QUANTIZE_OPSET = 21
-_PROPAGATED_OVER = {"MaxPool", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Slice"}
 
 
 def quantize(prepared: ModelFiles, edits: Edits, recipe: Recipe) -> tuple[bytes, Outcome]:
@@ -102,9 +101,8 @@ class _Writer:
             elif scheme != FLOAT and data and self._worth_quantizing(node, operator):
                 self._quantize(node, operator, data, scheme)
             elif self._graph.layer(operator):
-                self._keep_in_float(node, operator)
-        if self.model.opset_imports.get("", 0) >= _TYPED_QUANTIZE_OPSET:
-            self._stop_propagation()
+                keep_weights(self._nodes, node)
+        stop_propagation(self._nodes, self.model)
 
     def _lstm(self, node: ir.Node, operator: Operator, scheme: Scheme) -> None:
         """Other recurrent operators have no integer kernel, and a call's own ends stay floats."""
@@ -149,7 +147,7 @@ class _Writer:
             as_dynamic_product(self._nodes, node, self._stored[key], found, bias)
         else:
             stored_as_integers(self._nodes, node, layer.weights, name, found)
-            self._keep_in_float(node, operator)
+            keep_weights(self._nodes, node)
 
     def _data_inputs(self, node: ir.Node, operator: Operator) -> Iterator[int]:
         layer = self._graph.layer(operator)
@@ -366,44 +364,6 @@ class _Writer:
             )
         )
         return bottom, top
-
-    def _keep_in_float(self, node: ir.Node, operator: Operator) -> None:
-        """ONNX Runtime quantizes a float layer's weights itself if it lies between DQ and Q."""
-        value = node.inputs[0]
-        if (
-            operator.op_type in ("Conv", "ConvTranspose", "Gemm", "MatMul")
-            and value in self._on_grid
-        ):
-            node.replace_input_with(
-                0, self._nodes.add("Sum", [value], f"{operator.name}_input", node)
-            )
-
-    def _stop_propagation(self) -> None:
-        """ONNX Runtime copies a Q and DQ pair across a float operator that only moves values.
-
-        From operator set 21 on, it marks the copy as int8, turns its zero point into uint8, and
-        then rejects the model. It does not look past a Sum.
-        """
-        for node in list(self.model.graph.all_nodes()):
-            if node.op_type not in _PROPAGATED_OVER or not (given := node.inputs[0]):
-                continue
-            result = node.outputs[0]
-            after_pair = _is_signed(given.producer(), "DequantizeLinear")
-            before_pair = [_is_signed(x, "QuantizeLinear") for x in result.consumers()]
-            if after_pair and not (before_pair and all(before_pair)):
-                barrier = self._nodes.add("Sum", [given], f"{result.name}_input", node)
-                node.replace_input_with(0, barrier)
-            elif not after_pair and any(before_pair):
-                with self._nodes.replacing(result) as place:
-                    place.result = self._nodes.add(
-                        "Sum", [result], f"{result.name}_output", place.before
-                    )
-
-
-def _is_signed(node: ir.Node | None, op_type: str) -> bool:
-    """Whether it is such a node, with an int8 zero point."""
-    zero = node.inputs[2] if node and node.op_type == op_type and len(node.inputs) > 2 else None
-    return zero is not None and zero.dtype == ir.DataType.INT8
 
 
 def _overshoots(node: ir.Node) -> bool:
