@@ -61,10 +61,16 @@ def measure_costs(graph: Graph, seen: Mapping[str, Shape]) -> Costs:
         name: (size, readers)
         for name in graph.floats(graph.constants)
         if (size := math.prod(filter(None, graph.type_of(name).shape or ()))) > 1
-        and (readers := frozenset(x.name for x in graph.readers[name] if x.kind is not Kind.CALL))
+        and (readers := _users(graph, name))
     }
     counts = {op.name: _multiply_adds(graph, op, seen) for op in graph.operators}
     return Costs({name: count for name, count in counts.items() if count}, weights)
+
+
+def _users(graph: Graph, name: str) -> frozenset[str]:
+    """A call counts only if the constant is handed to it, and nothing else reads it."""
+    own = [x for x in graph.readers[name] if x.kind is not Kind.CALL] or graph.readers[name]
+    return frozenset(operator.name for operator in own)
 
 
 def _multiply_adds(graph: Graph, operator: Operator, seen: Mapping[str, Shape]) -> int:

@@ -1,5 +1,6 @@
 """Rewriting: put a few nodes in the place of one."""
 
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,9 @@ Operand = ir.Value | NDArray[Any] | list[int] | None
 class Rewriting:
     """New tensors are named after the old node's first output."""
 
-    def __init__(self, nodes: Nodes, node: ir.Node) -> None:
+    def __init__(self, nodes: Nodes, node: ir.Node, kept: Collection[str] = ()) -> None:
+        self.kept = kept
+        """The tensors that must stay."""
         self.node, self._nodes, self._name = node, nodes, node.outputs[0].name
         self.attributes: dict[str, Any] = {x.name: x.value for x in node.attributes.values()}
 

@@ -16,6 +16,7 @@ from calispan.tasks.backends.onnx.unfusing import FUSED
 from calispan.tasks.models.files import ModelFiles
 
 Rule = Callable[[ir.Model, Nodes], object]
+_KEPT = "calispan_kept"
 
 
 def simplify(prepared: ModelFiles, rules: Collection[str], kept: Collection[str]) -> bytes | None:
@@ -23,6 +24,7 @@ def simplify(prepared: ModelFiles, rules: Collection[str], kept: Collection[str]
     before, nodes = list(model.graph.all_nodes()), Nodes(model.graph, prepared.model.scratch)
     if any(node.op_type in ("Einsum", "FusedMatMul") for node in before):
         infer_shapes(model)
+    model.meta[_KEPT] = kept
     # No rule removes an output, so for now the tensors that must stay are outputs.
     counts = {graph: len(graph.outputs) for graph in model.graphs()}
     for node in before:
@@ -42,7 +44,7 @@ def _for_each(op_type: str, rewrite: Callable[[Rewriting], None], domain: str = 
     def rule(model: ir.Model, nodes: Nodes) -> None:
         for node in list(model.graph.all_nodes()):
             if (node.domain, node.op_type) == (domain, op_type):
-                rewrite(Rewriting(nodes, node))
+                rewrite(Rewriting(nodes, node, model.meta[_KEPT]))
 
     return rule
 
@@ -57,6 +59,28 @@ def _idle_dropout(new: Rewriting) -> None:
     masks = any(x.uses() or x.is_graph_output() for x in new.node.outputs[1:])
     if not masks and (training is None or (mode is not None and not mode.item())):
         new.finish(new.op("Identity", data))
+
+
+def _loop_constants(new: Rewriting) -> None:
+    """Paddle carries weights round a loop as if they changed. No layer inside would have any."""
+    body, (count, going, *given) = new.attributes["body"], new.node.inputs
+    fixed = []
+    for place, (first, inner) in enumerate(zip(given, body.inputs[2:], strict=True)):
+        last = body.outputs[1 + place]
+        copy = last.producer()
+        source = copy.inputs[0] if copy and copy.op_type == "Identity" else last
+        is_constant = first is not None and first.const_value is not None
+        if is_constant and source is inner and inner.name not in new.kept:
+            fixed.append(place)
+    if not fixed:
+        return
+    for place in reversed(fixed):
+        body.outputs.pop(1 + place)
+        body.inputs.pop(2 + place).replace_all_uses_with(given[place])
+    carried = (value for place, value in enumerate(given) if place not in fixed)
+    total = len(new.node.outputs)
+    made = iter(new.outputs(new.op("Loop", count, going, *carried, body=body), total - len(fixed)))
+    new.finish(*(new.op("Identity", given[i]) if i in fixed else next(made) for i in range(total)))
 
 
 def _padded_convolution(new: Rewriting) -> None:
@@ -80,6 +104,7 @@ RULES: dict[str, Rule] = {
     "decided branches": decide_branches,
     "dropouts": _for_each("Dropout", _idle_dropout),
     "copies": lambda model, _: IdentityEliminationPass()(model),
+    "loop constants": _for_each("Loop", _loop_constants),
     **{name: _for_each(name, rewrite, RUNTIME_DOMAIN) for name, rewrite in FUSED.items()},
     "Einsum": _for_each("Einsum", plain_einsum),
     "Gemm": _for_each("Gemm", plain_gemm),

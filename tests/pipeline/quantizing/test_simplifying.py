@@ -326,6 +326,29 @@ def test_a_branch_on_a_fixed_length_is_decided_and_what_is_dead_goes(axis, left)
     assert sum(x.shape == (4, 4) for x in simpler(model)[1].constants.values()) == left
 
 
+def test_weights_that_a_loop_only_carries_become_a_layers_own():
+    def values(**types):
+        return [
+            helper.make_tensor_value_info(*each, () if each[1] != 1 else None)
+            for each in types.items()
+        ]
+
+    inside = [
+        ("Identity", ["go"], ["on"]),
+        ("Identity", ["u"], ["same"]),
+        ("MatMul", ["h", "u"], ["next"]),
+    ]
+    given, made = values(turn=7, go=9, u=1, h=1), values(on=9, same=1, next=1)
+    body = helper.make_graph([helper.make_node(*each) for each in inside], "body", given, made)
+    nodes = [whole("turns", 3), ("Loop", ["turns", "", "w", "x"], "last y", {"body": body})]
+    model = models.onnx_model(
+        Path("m.onnx"), nodes, {"x": (1, 8)}, {"w": random_samples(8, (8,)) / 2}, outputs=["y"]
+    )
+    same_outputs(model, {"x": random_samples(1, (8,))})
+    result = calispan.quantize(random_samples(40, (1, 8)), model, "q.onnx", method="minmax")
+    assert result.integer_weights == 1 and result.scores.sqnr_db > 20
+
+
 def test_a_rule_that_changes_the_outputs_is_left_out_alone(monkeypatch):
     def wrong(model, _):
         next(node for node in model.graph if node.op_type == "Relu").op_type = "Abs"
