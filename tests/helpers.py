@@ -1,9 +1,9 @@
 """Inputs for the tests."""
 
+import multiprocessing
 import os
 import signal
-import subprocess
-import sys
+import tempfile
 from pathlib import Path
 
 import h5py
@@ -101,8 +101,16 @@ def missing(reason):
 
 def die(where, count, arguments, how="SIGKILL"):
     """Run the command on one worker, and signal it just before that call of that function."""
-    script = Path(__file__).with_name("dying_job.py")
-    line = [sys.executable, script, where, str(count), how, *arguments, "--workers", "1"]
-    done = subprocess.run(line, capture_output=True, text=True)
-    assert done.returncode == (-signal.SIGKILL if how == "SIGKILL" else 130), done.stderr
-    return done
+    from tests import dying_job
+
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([dying_job.__name__])
+    with tempfile.NamedTemporaryFile("r") as log, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
+        given = where, count, how, [*arguments, "--workers", "1"], dict(os.environ), log.name
+        job = context.Process(target=dying_job.run, args=given)
+        job.start()
+        job.join()
+        said = log.read()
+    assert job.exitcode == (-signal.SIGKILL if how == "SIGKILL" else 130), said
+    return said

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from calispan.tasks import checkers
+from calispan.tasks.backends.protocol import Probes
 from calispan.tasks.checkers.verdict import Fault, Verdict
 from calispan.tasks.core.differences import difference
 from calispan.tasks.datasets.dataset import Dataset
@@ -34,7 +35,9 @@ def checked(
         return verdict
     bench, found = Workbench({x.model.file_digest: x.content for x in (reference, quantized)}), []
     for files in (reference, quantized):
-        runner = Runner(bench, files.model, reference.model, (), plain_kernels=target.plain_kernels)
+        runner = Runner(
+            bench, files.model, reference.model, (), Probes(plain_kernels=target.plain_kernels)
+        )
         found.append(
             [runner.run(few, *each).outputs() for each in zip(few.samples, samples, strict=True)]
         )

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from calispan.tasks.graph import Graph, Kind
+from calispan.tasks.graph import LAYERS, Graph, Kind
 from calispan.tasks.graph.costs import holds_matrix
 from calispan.tasks.graph.edits import EQUALISED
 from calispan.tasks.graph.lineage import Lineage
@@ -11,6 +11,7 @@ from calispan.tasks.support.text_table import Row
 from calispan.tasks.targets.recipe import Reason, Recipe
 
 _USUAL = (Reason.NO_SIGNAL, Reason.NOT_SELECTED)
+_NO_KERNEL = "the runtime has no fast dynamic kernel for it"
 _FORMLESS = (Reason.NO_INTEGER_FORM, Reason.PASSED_OVER, Reason.UNENTERED)
 
 
@@ -24,13 +25,15 @@ def exception_rows(lineage: Lineage, recipe: Recipe, built: Mapping[str, str]) -
         operator = graph.makers[name]
         # Operators that only move values, and were never to be quantized, would be clutter.
         telling = each.reason not in _USUAL and (operator.computes or each.reason not in _FORMLESS)
-        if each.scheme != recipe.target.scheme and (telling or holds_matrix(graph, operator)):
-            decided = {
-                "precision": built.get(name, each.scheme.name)
-                if each.scheme.is_hybrid
-                else each.scheme.name,
-                "why": each.why,
-            }
+        precision = built.get(name, each.scheme.name) if each.scheme.is_hybrid else each.scheme.name
+        lacks_kernel = precision != each.scheme.name
+        differs = each.scheme != recipe.target.scheme and each.reason is not Reason.FASTER
+        # A table has no input to round, so its weights are all that can be integers.
+        if (differs or (lacks_kernel and operator.kind is not Kind.LOOKUP)) and (
+            telling or holds_matrix(graph, operator)
+        ):
+            why = each.why if differs and each.why else _NO_KERNEL * lacks_kernel
+            decided = {"precision": precision, "why": why}
             for own in lineage.forebears(name):
                 rows.setdefault(own.name, {"name": own.name, "op_type": own.op_type, **decided})
     return list(rows.values())
@@ -42,7 +45,7 @@ def float_layer_rows(original: Graph, quantized: Graph) -> list[Row]:
     return [
         {"name": op.name, "op_type": op.op_type, "precision": FLOAT.name, "why": why}
         for op in quantized.operators
-        if op.kind in (Kind.CONVOLUTION, Kind.PRODUCT, Kind.LOOKUP)
+        if op.kind in LAYERS
         and op.name.removesuffix(EQUALISED) in original.makers
         and (layer := quantized.layer(op))
         and quantized.floats({op.inputs[layer.weights]} & quantized.constants.keys())

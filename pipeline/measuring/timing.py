@@ -10,6 +10,7 @@ from calispan.tasks.models.files import ModelFiles
 from calispan.tasks.support.errors import warn
 from calispan.tasks.support.processor import has_int8_products
 from calispan.tasks.support.text_table import Row
+from calispan.tasks.targets import faster_flags
 from calispan.tasks.targets.target import Target
 
 _FEWEST_RUNS, _MOST_RUNS, _SECONDS = 3, 200, 0.25
@@ -44,8 +45,9 @@ def measure_speed(
 ) -> float:
     """As a multiple of the float model's. It warns if that is clearly below 1, and matters."""
     exact, own = _seconds(float_model, quantized, dataset)
-    is_for_here = not target or target.name in ("cpu", "litert")
-    if is_for_here and exact / own < SLOWER and own > _BRIEFEST_SECONDS:
+    if (not target or target.is_here) and exact / own < SLOWER and own > _BRIEFEST_SECONDS:
+        flags = " ".join(faster_flags(target)) if target else ""
+        remedy = f" With {flags}, a model is as small, and runs as float does." if flags else ""
         cause = (
             "Its layers are too small to repay the rounding of their inputs."
             if has_int8_products()
@@ -53,8 +55,8 @@ def measure_speed(
         )
         warn(
             f"On this processor, the quantized model is slower than the float one: it runs at "
-            f"{exact / own:.2f} times its speed. {cause} Time it on the hardware that it is for. "
-            "With --dtype weights, a model is as small, and runs as float does."
+            f"{exact / own:.2f} times its speed. {cause} Time it on the hardware that it is for."
+            + remedy
         )
     return exact / own
 

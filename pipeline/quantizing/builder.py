@@ -8,16 +8,19 @@ from calispan.pipeline.execution.executor import execute
 from calispan.pipeline.execution.job import Job, joined_lists
 from calispan.pipeline.execution.schedulers import Scheduler
 from calispan.tasks.backends import derived, writer_for
+from calispan.tasks.graph import Kind
 from calispan.tasks.graph.edits import Edits, LayerEdit
 from calispan.tasks.graph.layers import twins
 from calispan.tasks.models.files import ModelFiles
+from calispan.tasks.schemes.format import QuantizedWeight
+from calispan.tasks.schemes.scheme import FLOAT, WEIGHTS_8
 from calispan.tasks.steps import changes_for
 from calispan.tasks.steps.protocol import Changes, Evidence
 from calispan.tasks.steps.rescaling import Rescaling
 from calispan.tasks.support.memory import release_memory
 from calispan.tasks.targets.recipe import Recipe
 from calispan.tasks.work.build import Built, build_chunk
-from calispan.tasks.work.weights import Rounded, ToRound, round_chunk
+from calispan.tasks.work.weights import Rounded, ToRound, round_chunk, set_aside
 
 SMALL_MODEL_BYTES = 16 * 2**20
 # A round holds all of its models, and a session of each, at once.
@@ -84,6 +87,8 @@ class Builder:
     def edits(self, recipe: Recipe) -> Edits:
         changes = changes_for(recipe, self.evidence)
         edits = changes.float_edits(self.evidence)
+        if recipe.target.floats_between_layers:
+            edits = replace(edits, tables=self._tables)
         if not any(changes.weights):
             return edits
         layers = dict(edits.layers)
@@ -109,6 +114,18 @@ class Builder:
     @cached_property
     def _twins(self) -> dict[str, str]:
         return twins(self.evidence.graph, self.evidence.layers)
+
+    @cached_property
+    def _tables(self) -> dict[str, QuantizedWeight]:
+        """They are the same in every recipe, and can be most of a model's weights."""
+        graph, found = self.evidence.graph, {}
+        for operator in graph.operators:
+            if operator.kind is Kind.LOOKUP and graph.layer(operator):
+                name = operator.inputs[0]
+                if name in graph.constants and graph.type_of(name).dtype == FLOAT.name:
+                    table = WEIGHTS_8.round_weights(graph.constants[name], operator.axis)
+                    found[operator.name] = set_aside(table, self.prepared.model)
+        return found
 
     def _rounded_layers(self, recipe: Recipe, changes: Changes) -> dict[str, Rounded]:
         evidence, keys, rows = self.evidence, {}, {}

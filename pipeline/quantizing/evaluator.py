@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
+from calispan.pipeline.execution.chunks import default_chunk_size
 from calispan.pipeline.execution.executor import execute
 from calispan.pipeline.execution.job import token_of
 from calispan.pipeline.execution.progress import show_progress
@@ -132,6 +133,7 @@ class RuntimeEvaluator:
             parts=parts, plain_kernels=self.builder.evidence.target.plain_kernels
         )
         entered = list(map(feed.into, models))
-        return execute(
-            scoring_job(feed.dataset, reference, entered, criteria, where, self.cache), where
-        )
+        job = scoring_job(feed.dataset, reference, entered, criteria, where, self.cache)
+        # No part of it is saved, so fewer chunks lose nothing.
+        size = default_chunk_size(feed.dataset, where.workers, runs_model=True, totals=True)
+        return execute(replace(job, chunk_size=size), where)

@@ -195,6 +195,8 @@ def _search(
     first = plain(runs)
     best = tune(tuning, selected(first), first if tunes else None)
     check.after_tuning(best)
+    if not final.builds_quickly and goal.min_sqnr is not None and goal.max_drop is None:
+        steering = choosing  # Its margin is that of the held-out samples, however many steer.
     trying = Trying(goal, steering, final, fixed_io=bool(request.io))
     if (repaired := unruined(trying, best)) is not best:
         draft = selected(first) if repaired.recipe.steps else first

@@ -10,9 +10,9 @@ from calispan.tasks.core.goal import Goal
 from calispan.tasks.core.scores import POOR_OUTPUT_DB
 from calispan.tasks.diagnostics.commands import choosing, command_line, new_name
 from calispan.tasks.diagnostics.findings import Finding, finding, tensor_name
-from calispan.tasks.schemes import DYNAMIC, WEIGHTS_ONLY
 from calispan.tasks.support.errors import listing, plural
-from calispan.tasks.targets import choose_target
+from calispan.tasks.targets import choose_target, faster_flags
+from calispan.tasks.targets.target import Target
 
 _LEAST_GAIN_DB, _NEXT_STEP_DB = 0.5, 3
 _SEARCHES = "This looks for the fewest layers to give more precision:"
@@ -81,14 +81,11 @@ def _about_cost(account: Account, home: Path) -> Finding:
         )
         said.append(f"Most time goes to {listing(names)}.")
     target = account.target or choose_target(account.model)
-    is_for_here = target.name in ("cpu", "litert") and target.allows_float and target.has_hybrids
-    if account.speed >= SLOWER or not is_for_here or target.scheme.name == WEIGHTS_ONLY:
+    if account.speed >= SLOWER or not (flags := faster_flags(target)):
+        is_for_here = target.is_here and target.allows_float
         advice = "" if is_for_here else "That says nothing about the hardware that it is for."
         return finding("fine", "cost", "Size and speed.", *said, advice)
-    if target.name == "cpu" and target.scheme.name != DYNAMIC:
-        flags, advice = ("--dtype", WEIGHTS_ONLY), "This one is as small, and as fast as float:"
-    else:
-        flags, advice = ("--target", "cpu"), "This one is made for this processor:"
+    advice = "This one is as small, and as fast as float:"
     command = _command(account, home, "fast", *flags)
     return finding("note", "cost", "It is slower than float here.", *said, advice, command=command)
 
@@ -108,10 +105,14 @@ def _again(account: Account, home: Path, *more: str) -> str:
         usual, named = (choose_target(account.model, name=x) for x in (None, own.name))
         flags[:0] = [
             *["--target", own.name] * (own.name != usual.name),
-            *["--dtype", own.scheme.dtype] * (own.scheme.name != named.scheme.name),
+            *["--dtype", own.scheme.dtype] * (_kind(own) != _kind(named)),
             *["--integer-only"] * own.integer_only,
         ]
     return _command(account, home, "mixed", *flags, *more)
+
+
+def _kind(target: Target) -> object:
+    return target.scheme.name, target.dynamic_products
 
 
 def _command(account: Account, home: Path, kind: str, *flags: str) -> str:

@@ -43,6 +43,8 @@ class Probes(NamedTuple):
     """Whether a fixed share of a large tensor's values may stand for them all."""
 
 
+PLAINLY = Probes()
+
 Enter = Callable[[int, Sequence[Any]], list[Any]]
 """Runs one subgraph on these inputs, and gives its outputs."""
 

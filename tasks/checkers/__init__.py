@@ -28,7 +28,7 @@ def check(target: Target, files: ModelFiles, samples: Sequence[Sequence[NDArray[
     if module and find_spec(package):
         found: Verdict = import_module(f"{__name__}.{module}").check(files, samples)
         return found
-    if target.name in ("cpu", "litert"):
+    if target.is_here:
         return Verdict(RUN, _RUNTIMES[target.format])
     rules = import_module(f"{__name__}.{'onnx' if target.format == 'onnx' else 'flat'}_rules")
     remedy = f"For its own check, run: pip install 'calispan[{target.name}]'" if module else ""

@@ -12,7 +12,7 @@ from calispan.tasks.backends.litert.dequantized import with_float_ends
 from calispan.tasks.backends.litert.single_operators import run_alone, single_operators
 from calispan.tasks.checkers import programs
 from calispan.tasks.checkers.apart import Called, call_apart
-from calispan.tasks.checkers.verdict import RUN, Fault, Verdict
+from calispan.tasks.checkers.verdict import COMPILED, RUN, Fault, Verdict
 from calispan.tasks.models.files import ModelFiles
 from calispan.tasks.schemes.scheme import ACTIVATIONS
 
@@ -30,6 +30,9 @@ def run_in(by: str, program: Program, files: ModelFiles, samples: Samples) -> tu
     if ran.result is None:
         faults = list(failing_operators(program, files)) or [Fault("", "", ran.last_words)]
         return Verdict(RUN, by, faults), ran.printed
+    if not fed:
+        said = "It runs only a model's first subgraph, so this signature was loaded and not run."
+        return Verdict(COMPILED, by, figures=said), ran.printed
     return Verdict(RUN, by, outputs=[list(map(_real, x, made)) for x in ran.result]), ran.printed
 
 

@@ -14,4 +14,5 @@ suspects = partial(failing_operators, programs.micro)
 def check(files: ModelFiles, samples: Samples) -> Verdict:
     verdict, printed = run_in("TFLite Micro", programs.micro, files, samples)
     arena = re.search(r"Arena allocation total (\d+) bytes", printed)
-    return verdict._replace(figures=f"Its arena takes {int(arena[1]):,} bytes." if arena else "")
+    size = f"Its arena takes {int(arena[1]):,} bytes." if arena else ""
+    return verdict._replace(figures=f"{verdict.figures} {size}".strip())

@@ -16,7 +16,7 @@ from calispan.tasks.models.files import ModelFiles
 from calispan.tasks.support.errors import file_errors
 from calispan.tasks.targets.target import Target
 
-_ROUNDING = ("QuantizeLinear", "DequantizeLinear")
+ROUNDING = ("QuantizeLinear", "DequantizeLinear")
 _DYNAMIC = ("DynamicQuantizeLinear", "MatMulInteger", "ConvInteger")
 
 
@@ -34,13 +34,13 @@ def _why(target: Target, graph: Graph, operator: Operator) -> str:
         return "it is one of ONNX Runtime's own operators"
     if operator.op_type in _DYNAMIC and target.name != "openvino":
         return "it rounds as it runs, which the target cannot"
-    if operator.op_type not in _ROUNDING:
+    if operator.op_type not in ROUNDING:
         rounded = (graph.makers.get(x) for x in graph.floats(operator.inputs[:1]))
-        in_float = any(not x or x.op_type not in _ROUNDING for x in rounded)
+        in_float = any(not x or x.op_type not in ROUNDING for x in rounded)
         return (
             "it runs on floats" if not target.has_float and operator.computes and in_float else ""
         )
-    stored = operator.name if operator.op_type == _ROUNDING[0] else operator.inputs[0]
+    stored = operator.name if operator.op_type == ROUNDING[0] else operator.inputs[0]
     dtype, zeros = graph.type_of(stored).dtype, graph.constants.get("".join(operator.inputs[2:]))
     if target.rounds_inputs_only:
         if dtype != "int8":
@@ -64,7 +64,7 @@ def named_in(failure: Called, files: ModelFiles) -> list[Fault]:
     """The operators whose type or name a toolchain's error has in it."""
     last = failure.printed.strip().rpartition("\n")[2]
     words = set(re.findall(r"[\w/.@-]+", last)) | set(re.findall(r"[A-Za-z]+", last))
-    operators = [x for x in read_graph(files).operators if x.op_type not in _ROUNDING]
+    operators = [x for x in read_graph(files).operators if x.op_type not in ROUNDING]
     named = [x for x in operators if x.alias in words] or [
         x for x in operators if x.op_type in words
     ]

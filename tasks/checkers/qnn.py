@@ -3,11 +3,11 @@
 from calispan.tasks.backends import read_graph
 from calispan.tasks.checkers import programs
 from calispan.tasks.checkers.apart import call_apart
-from calispan.tasks.checkers.onnx_rules import named_in, on_disk
+from calispan.tasks.checkers.onnx_rules import ROUNDING, named_in, on_disk
 from calispan.tasks.checkers.verdict import COMPILED, Fault, Verdict
 from calispan.tasks.models.files import ModelFiles
 
-_NAME, _ROUNDING = "Qualcomm's compiler", ("QuantizeLinear", "DequantizeLinear")
+_NAME = "Qualcomm's compiler"
 
 
 def check(files: ModelFiles, samples: object) -> Verdict:
@@ -21,4 +21,4 @@ def check(files: ModelFiles, samples: object) -> Verdict:
         Fault(names.get(alias, output), op_type, "it is left on the CPU")
         for op_type, alias, output in ran.result
     ]
-    return Verdict(COMPILED, _NAME, [x for x in left if x.op_type not in _ROUNDING] or left)
+    return Verdict(COMPILED, _NAME, [x for x in left if x.op_type not in ROUNDING] or left)

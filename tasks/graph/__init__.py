@@ -59,6 +59,8 @@ class Kind(Enum):
 
 MOVING = frozenset({Kind.CAST, Kind.RESHAPE, Kind.TRANSPOSE, Kind.SLICE, Kind.EXPAND, Kind.CONCAT})
 """The kinds that pass values on without computing new ones."""
+LAYERS = (Kind.CONVOLUTION, Kind.PRODUCT, Kind.LOOKUP)
+"""The kinds whose weights can be integers."""
 _IDLE = (Kind.MEASURE, Kind.FILL, Kind.CALL)
 
 

@@ -50,3 +50,5 @@ class Edits:
     inputs: Mapping[str, InputEdit] = field(default_factory=dict)
     rescaled: frozenset[str] = frozenset()
     """Tensors whose values change. They gain `EQUALISED`, so as not to pass for the original."""
+    tables: Mapping[str, QuantizedWeight] = field(default_factory=dict)
+    """By lookup, its table with a scale for each row, for a writer that stores it so."""

@@ -1,13 +1,14 @@
 """Run a quantized model in its float model's place."""
 
 from collections.abc import Collection, Sequence
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from calispan.tasks.backends import runtime_for
-from calispan.tasks.backends.protocol import Probes
+from calispan.tasks.backends.protocol import PLAINLY, Probes
 from calispan.tasks.datasets.dataset import Dataset
 from calispan.tasks.graph.tensors import InputSpec
 from calispan.tasks.inference.crash_isolation import check_survives
@@ -30,13 +31,13 @@ class Runner:
         model: Model,
         reference: Model,
         names: Collection[str],
-        thin: bool = False,
-        plain_kernels: bool = False,
+        how: Probes = PLAINLY,
     ) -> None:
         self._model, self._guarded = model, model.digest != reference.digest
-        self._how = Probes(
-            as_stored=self._guarded, plain_kernels=plain_kernels and self._guarded, thin=thin
+        self._how = how._replace(
+            as_stored=self._guarded, plain_kernels=how.plain_kernels and self._guarded
         )
+        self._once = partial(bench.once, model.digest, model.entry, frozenset(names))
         ours, theirs = ([spec.name for spec in each.inputs] for each in (model, reference))
         self._inputs = _order(ours, theirs, "input", model, reference)
         self._outputs = _order(reference.outputs, model.outputs, "output", reference, model)
@@ -44,7 +45,8 @@ class Runner:
             _check_same_shape(spec, reference.inputs[position], model, reference)
         kinds = [reference.inputs[position].dtype.kind for position in self._inputs]
         floats = [i for i, kind in enumerate(kinds) if kind == "f"]
-        self._view = runtime_for(model.format).float_view(bench.loaded(model), floats, names)
+        view = partial(runtime_for(model.format).float_view, bench.loaded(model), floats, names)
+        self._view = self._once("view", work=view)
         self.columns = self._view.columns
         self._viewer: Viewer | None = None
 
@@ -53,7 +55,8 @@ class Runner:
         inputs = [inputs[position] for position in self._inputs]
         if not self._viewer:
             if self._guarded and runtime_for(self._model.format).MAY_ABORT:
-                check_survives(self._view.loaded, inputs, self._how)
+                check = partial(check_survives, self._view.loaded, inputs, self._how)
+                self._once("survives", work=check)
             self._viewer = Viewer(self._view.loaded, self.columns.values(), self._how)
         with running(self._model, chunk, sample, not self._guarded):
             self._viewer.run(inputs)

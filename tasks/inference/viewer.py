@@ -6,18 +6,14 @@ from typing import Any
 from numpy.typing import NDArray
 
 from calispan.tasks.backends import open_session
-from calispan.tasks.backends.protocol import Probes, Session
+from calispan.tasks.backends.protocol import PLAINLY, Probes, Session
 from calispan.tasks.models.files import ModelFiles
-
-_AS_FLOATS = Probes()
 
 
 class Viewer:
     """A tensor in a loop is shown as it was in the first turn."""
 
-    def __init__(
-        self, loaded: ModelFiles, columns: Collection[int], how: Probes = _AS_FLOATS
-    ) -> None:
+    def __init__(self, loaded: ModelFiles, columns: Collection[int], how: Probes = PLAINLY) -> None:
         self._loaded, entry = loaded, loaded.model.entry
         self._columns = frozenset(columns)
         self._own = self._columns.intersection(loaded.model.columns_of(entry))

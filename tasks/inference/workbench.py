@@ -24,6 +24,7 @@ class Workbench:
         self._contents, self._token = contents, token or uuid.uuid4().hex
         self._at_hand, self._reading = dict(contents), threading.Lock()
         self._idle: dict[Hashable, list[Any]] = {}
+        self._known: dict[Hashable, tuple[threading.Lock, list[Any]]] = {}
 
     def loaded(self, model: Model) -> ModelFiles:
         digest = model.file_digest
@@ -31,6 +32,15 @@ class Workbench:
             if digest not in self._at_hand:
                 self._at_hand[digest] = with_content(model).content
         return ModelFiles(model, self._at_hand[digest])
+
+    def once(self, *key: Hashable, work: Callable[[], Tool]) -> Tool:
+        """What all threads can share. The first does the work, and the others wait for it."""
+        lock, found = self._known.setdefault(key, (threading.Lock(), []))
+        with lock:
+            if not found:
+                found.append(work())
+        result: Tool = found[0]
+        return result
 
     @contextmanager
     def borrowed(

@@ -56,17 +56,20 @@ def raise_cheapest(
     levels = [*(recipe.target.hybrids if to == FLOAT else ()), to]
     # A scheme that barely meets the goal would take nearly every layer.
     easily, few = replace(goal, extra_db=goal.extra_db + _ROOM_DB), few_of(evaluator)
-    for place, level in enumerate(levels):
+    cheaper: list[Scheme] = []
+    for level in levels:
         units = units_of(graph, recipe, level, free_io)
-        if level.is_hybrid and not (
-            any(unit.is_layer for unit in units)
-            and score_one(few, raising(recipe, level, {}, units)).meets(easily)
-        ):
-            continue
+        if level.is_hybrid:
+            has_layers = any(unit.is_layer for unit in units)
+            most = score_one(few, raising(recipe, level, {}, units)) if has_layers else start
+            # What is not enough for all layers may still do for some, if trying is cheap.
+            cheaper += [level] * (evaluator.builds_quickly or most.meets(goal))
+            if not has_layers or not most.meets(easily):
+                continue
         found = raise_fewest(evaluator, goal, start, level, units)
         if found.trial.meets(goal):
-            for cheaper in reversed(levels[:place]):
-                found = _lowered(evaluator, goal, found, cheaper)
+            for each in (x for x in reversed(cheaper) if x != level):
+                found = _lowered(evaluator, goal, found, each)
             if has_integer_layer(evaluator, found.trial):
                 break
     return found
@@ -121,6 +124,9 @@ def raise_fewest(
         shares = np.array([harms[unit].share for unit in ranked])
         known = {0: start, len(ranked): everything}
         count = _shortest(goal, shares, known, lambda n: tried(ranked[:n]), thorough)
+        # Where builds are slow, only a culprit that measurement missed is worth looking for.
+        if not evaluator.builds_quickly and len(known) - 2 <= _PREDICTIONS:
+            tries = 0
         chosen = _put_back(ranked[:count], lambda x: tried(x).meets(goal), harms, tries)
         advance(left)
     return Raised(chosen, score_one(evaluator, recipe_for(chosen)), harms)

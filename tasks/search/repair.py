@@ -132,7 +132,6 @@ def _searched(trying: Trying, sure: Goal, trial: Trial, start: Trial, to: Scheme
 def _raised_to(trying: Trying, goal: Goal, trial: Trial, to: Scheme) -> Trial:
     evaluator, recipe = trying.steering, trial.recipe
     graph, free_io = evaluator.graph, not trying.fixed_io and to == FLOAT and not goal.asks_more
-    units = units_of(graph, recipe, to, free_io)
     chosen, found, harms = raise_cheapest(evaluator, goal, trial, to, free_io)
     if not found.meets(goal):
         ends = tuple(name for name, each in recipe.io.items() if each.scheme != FLOAT)
@@ -150,6 +149,7 @@ def _raised_to(trying: Trying, goal: Goal, trial: Trial, to: Scheme) -> Trial:
         )
     if not has_integer_layer(evaluator, found) and not goal.ruin_only:
         # Raising by harm for cost can use up every layer, where sparing the mildest would do.
+        units = units_of(graph, recipe, to, free_io)
         layers = [unit for unit in units if evaluator.costs.multiply_add_share(unit.operators)]
         mildest = min(layers, key=lambda unit: harms[unit].share, default=None)
         spared = score_one(

@@ -8,7 +8,7 @@ import numpy as np
 
 from calispan.tasks.core.goal import Goal
 from calispan.tasks.core.scores import Scores
-from calispan.tasks.graph import Graph, Kind
+from calispan.tasks.graph import LAYERS, Graph, Kind
 from calispan.tasks.graph.costs import holds_matrix
 from calispan.tasks.schemes.scheme import FLOAT, Scheme
 from calispan.tasks.search.evaluator import Evaluator, Trial, score_one
@@ -17,9 +17,8 @@ from calispan.tasks.targets.recipe import Recipe
 # Layers are measured in groups, and the worst groups are split for as long as the budget lasts.
 # So the number of builds does not grow with the model's depth.
 _GROUPS, _SPLIT_INTO, _WORTH_SPLITTING, _SAMPLES = 12, 4, 0.05, 64
-_BUILDS, _SLOW_BUILDS, _SLOW_SAMPLES = 48, 20, 16
+_BUILDS, _SLOW_BUILDS, _SLOW_SAMPLES = 48, 16, 8
 _FOLLOWING = (Kind.RECTIFIER, Kind.RESHAPE, Kind.TRANSPOSE)
-_WEIGHTED = (Kind.CONVOLUTION, Kind.PRODUCT, Kind.LOOKUP)
 
 
 class Unit(NamedTuple):
@@ -55,7 +54,7 @@ def units_of(graph: Graph, recipe: Recipe, to: Scheme, free_io: bool) -> list[Un
         joins = name in chains and graph.makers[chains[name][0]].kind is Kind.CONCAT
         ends.append(Unit(tuple(chains.pop(name)) if joins else (), (name,)))
     firsts = (graph.makers[chain[0]] for chain in chains.values())
-    layers = {x.name for x in firsts if x.kind in _WEIGHTED and holds_matrix(graph, x)}
+    layers = {x.name for x in firsts if x.kind in LAYERS and holds_matrix(graph, x)}
     return [*(Unit(tuple(x), is_layer=x[0] in layers) for x in chains.values()), *ends]
 
 

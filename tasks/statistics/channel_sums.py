@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from calispan.tasks.core.minmax import FLT_MAX
-from calispan.tasks.statistics.compiling import compiled, for_finite_values, inlined
 from calispan.tasks.statistics.fixed_point import BITS, DIGITS, LOWEST_TOP
+from calispan.tasks.support.compiling import compiled, for_finite_values, inlined
 
 _BASE = 2.0**BITS
 _SCALES = _BASE ** -np.arange(LOWEST_TOP, 1.0 - LOWEST_TOP)

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from calispan.tasks.core.minmax import as_float32
-from calispan.tasks.statistics.compiling import compiled, inlined
+from calispan.tasks.support.compiling import compiled, inlined
 
 Cells = tuple[NDArray[np.int64], NDArray[np.int64]]
 """Rising cells, and their counts."""

@@ -32,6 +32,7 @@ def choose_target(
             f"from {own}."
         )
     target = next((each for each in tables if _fitting(each, dtype)), tables[0])
+    target = replace(target, dynamic_products=False) if dtype else target
     if not dtype and target.prices and not integer_only and not has_int8_products():
         dtype = WEIGHTS_ONLY
     if not (fitting := _fitting(target, dtype or target.schemes[0].dtype)):
@@ -53,6 +54,15 @@ def choose_target(
     if integer_only and scheme.is_hybrid:
         raise CalispanError(f"--dtype {dtype} takes and gives floats. Leave --integer-only out.")
     return replace(target, scheme=scheme, integer_only=integer_only)
+
+
+def faster_flags(target: Target) -> list[str]:
+    """Those for a model that is never much slower than float on a processor, if there is one."""
+    tables = (x for x in TARGETS if x.format == target.format and x.is_here)
+    table = next((x for x in tables if _fitting(x, WEIGHTS_ONLY)), None)
+    if not (table and target.is_here and target.allows_float and target.scheme.activations):
+        return []
+    return [*["--target", table.name] * (table.name != target.name), "--dtype", WEIGHTS_ONLY]
 
 
 def _fitting(target: Target, dtype: str | None) -> list[Scheme]:

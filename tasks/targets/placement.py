@@ -6,10 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from calispan.tasks.graph import MOVING, Graph, Kind, Operator
+from calispan.tasks.graph import LAYERS, MOVING, Graph, Kind, Operator
 from calispan.tasks.graph.costs import measure_costs
 
-_LAYERS = (Kind.CONVOLUTION, Kind.PRODUCT, Kind.LOOKUP)
 _CARRYING = MOVING | {
     *(Kind.ADD, Kind.MULTIPLY, Kind.RECTIFIER, Kind.SLOPED, Kind.SIGMOID, Kind.POOL, Kind.PAD)
 }
@@ -33,7 +32,7 @@ class Prices(NamedTuple):
 
 
 def is_layer(graph: Graph, operator: Operator) -> bool:
-    has_weights = operator.kind in _LAYERS and bool(graph.layer(operator))
+    has_weights = operator.kind in LAYERS and bool(graph.layer(operator))
     return has_weights or operator.kind is Kind.RECURRENT
 
 

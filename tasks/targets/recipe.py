@@ -20,6 +20,7 @@ class Reason(Enum):
     ASKED = "it was asked for"
     CALL = "the tensors that enter and leave a subgraph are floats"
     DYNAMIC = "its integer kernel takes and gives floats"
+    FASTER = "its dynamic kernel is the fastest on this target"
     FLOAT64 = "it computes in float64"
     LACKING = "the target has no such integer operator"
     MASK = "it touches an attention mask"

@@ -30,6 +30,8 @@ TARGETS = (
         "onnx",
         (*_SAFE_ON_X86, Scheme(WEIGHTS_7, DYNAMIC_INT8), _DYNAMIC, _WEIGHTS),
         has_hybrids=True,
+        dynamic_products=True,
+        is_here=True,
     ),
     # The only integer LSTM is ONNX Runtime's own.
     Target("openvino", "onnx", _SAFE_ON_X86[:2], lacking={"": "LSTM"}),
@@ -50,12 +52,13 @@ TARGETS = (
         rounds_inputs_only=True,
         plain_kernels=True,
     ),
-    Target("litert", "tflite", _STATIC, integer_io=True, has_hybrids=True),
+    Target("litert", "tflite", _STATIC, integer_io=True, has_hybrids=True, is_here=True),
     Target(
         "cpu",
         "tflite",
         (_STATIC[0], _DYNAMIC, _WEIGHTS),
         has_hybrids=True,
+        is_here=True,
         # Those that XNNPACK takes in int8. Any other would split the model, and run slowly.
         fast="CONV_2D DEPTHWISE_CONV_2D TRANSPOSE_CONV FULLY_CONNECTED BATCH_MATMUL ADD SUB MUL "
         "MAX_POOL_2D MEAN PAD RESIZE_BILINEAR LOGISTIC TANH CONCATENATION RESHAPE SLICE "
@@ -85,7 +88,7 @@ TARGETS = (
         plain_kernels=True,
     ),
     Target("one", "circle", (_ONES, Scheme(WEIGHTS_16, INT16)), integer_io=True),
-    Target("litert", "circle", _STATIC, integer_io=True),
+    Target("litert", "circle", _STATIC, integer_io=True, is_here=True),
     Target(
         "onert",
         "circle",

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from enum import StrEnum
 
 from calispan.tasks.graph import Graph, Kind, Operator
+from calispan.tasks.graph.layers import tunable_layers
 from calispan.tasks.schemes.scheme import DYNAMIC_INT8, FLOAT, WEIGHTS_8, Scheme
 from calispan.tasks.targets.placement import Prices, cheapest, is_layer, layers_and_carriers
 
@@ -37,6 +38,11 @@ class Target:
     """If not all, the types of operator that are fast with integers."""
     prices: Prices | None = None
     """If it has them, they decide which operators are integer ones."""
+    dynamic_products: bool = False
+    """Whether a transformer's products are faster dynamic. Their kernel then has the rounding of
+    the input inside it, and needs no other operator at either boundary."""
+    is_here: bool = False
+    """Whether it is a processor like this machine's, so that a speed measured here tells."""
     fixed_shapes: bool = False
     rounds_inputs_only: bool = False
     """Whether only a layer's input and weights are rounded. The compiler fuses the rest itself."""
@@ -118,6 +124,13 @@ class Target:
         if not self.allows_float or (self.integer_io and not graph.has_attention):
             return {operator.name for operator in graph.operators}
         return layers_and_carriers(graph)
+
+    def faster_dynamic(self, graph: Graph) -> set[str]:
+        """The layers that round their input as they run, unless the user asks for a type."""
+        if not (self.dynamic_products and self.allows_float and graph.has_attention):
+            return set()
+        layers = tunable_layers(graph).values()
+        return {layer.name for layer in layers if layer.operator.kind is Kind.PRODUCT}
 
     def gives_floats(self, graph: Graph, operator: Operator, integer: set[str]) -> bool:
         """Whether one of the `integer` operators leaves its result unrounded."""

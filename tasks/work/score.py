@@ -4,18 +4,19 @@ import pickle
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from calispan.tasks.backends.protocol import PLAINLY, Probes
 from calispan.tasks.core.differences import difference, part_sums
 from calispan.tasks.core.scores import Scores, measure, score
 from calispan.tasks.core.statistic import Arrays
 from calispan.tasks.datasets.dataset import Dataset
-from calispan.tasks.graph.parts import Parts
+from calispan.tasks.graph.parts import Members, Parts
 from calispan.tasks.inference.runner import Runner
 from calispan.tasks.inference.workbench import Workbench
 from calispan.tasks.models.model import Model
@@ -74,6 +75,7 @@ def output_errors(
         if not files or not all(map(Path.exists, files.values())):
             exact = stack.enter_context(_borrowed(bench, reference, reference, names))
         runners: dict[int, Runner] = {}
+        how, placed = Probes(plain_kernels=criteria.plain_kernels), _placing(criteria.parts)
         for index, sample, counts in chunk.in_order():
             if exact:
                 exact.run(chunk, index, sample.tensors)
@@ -82,26 +84,31 @@ def output_errors(
                 try:
                     if f"failure/{n}" not in found:
                         if n not in runners:
-                            runners[n] = stack.enter_context(
-                                _borrowed(
-                                    bench,
-                                    model,
-                                    reference,
-                                    inner,
-                                    plain_kernels=criteria.plain_kernels,
-                                )
-                            )
+                            runner = _borrowed(bench, model, reference, inner, how)
+                            runners[n] = stack.enter_context(runner)
                         runners[n].run(chunk, index, sample.tensors)
                         outputs[n] = partial(runners[n].outputs, inner)
                 except CalispanError as error:
                     found[f"failure/{n}"].append(str(error))
             if counts:
-                wanted = _float_outputs(exact, inner, files.get(index))
+                wanted, shapes = _float_outputs(exact, inner, files.get(index))
+                members = placed(tuple(x.shape for x in wanted), tuple(shapes.items()))
                 for name, value in _measures(
-                    criteria, index, *wanted, outputs, len(reference.outputs)
+                    criteria, index, wanted, members, outputs, len(reference.outputs)
                 ):
                     found[name].append(value)
     return {name: np.array(values) for name, values in found.items()}
+
+
+def _placing(parts: Sequence[Parts]) -> Callable[..., list[list[Members]]]:
+    """From the shapes of a sample's outputs and inner tensors, to the part of each value."""
+
+    @lru_cache(1)
+    def placed(outputs: Any, inner: Any) -> list[list[Members]]:
+        pairs = zip(parts, outputs, strict=True)
+        return [x.members(shape, {**x.on_the_way, **dict(inner)}.get) for x, shape in pairs]
+
+    return placed
 
 
 def _float_outputs(
@@ -127,15 +134,11 @@ def _measures(
     criteria: Criteria,
     index: int,
     wanted: list[NDArray[Any]],
-    shapes: Shapes,
+    members: Sequence[Sequence[Members]],
     models: Mapping[int, Callable[[], list[NDArray[Any]]]],
     own: int,
 ) -> Iterator[tuple[str, Any]]:
     """The first `own` tensors are the model's outputs, and the others go into its selections."""
-    members = [
-        parts.members(values.shape, {**parts.on_the_way, **shapes}.get)
-        for parts, values in zip(criteria.parts, wanted, strict=True)
-    ]
     if criteria.metric:
         yield "metric", _measured(criteria.metric, index, wanted[:own])
         yield (
@@ -191,10 +194,10 @@ def tensor_errors(
     names = [tensor.name for tensor in reference.tensors]
     unique = {name for name, count in Counter(names).items() if name and count == 1}
     errors = np.full((len(chunk), len(names), 2), np.nan)
-    thin = model.format == reference.format  # Formats thin in their own ways.
+    how = Probes(thin=model.format == reference.format)  # Formats thin in their own ways.
     with (
-        _borrowed(bench, reference, reference, unique, thin) as exact,
-        _borrowed(bench, model, reference, unique, thin) as runner,
+        _borrowed(bench, reference, reference, unique, how) as exact,
+        _borrowed(bench, model, reference, unique, how) as runner,
     ):
         row = -1
         for index, sample, counts in chunk.in_order():
@@ -220,10 +223,9 @@ def _borrowed(
     model: Model,
     reference: Model,
     names: Collection[str] = (),
-    thin: bool = False,
-    plain_kernels: bool = False,
+    how: Probes = PLAINLY,
 ) -> AbstractContextManager[Runner]:
-    build = partial(Runner, bench, model, reference, names, thin, plain_kernels)
+    build = partial(Runner, bench, model, reference, names, how)
     return bench.borrowed(
-        (model.digest, model.entry, frozenset(names), thin), build, reference.streams
+        (model.digest, model.entry, frozenset(names), how.thin), build, reference.streams
     )

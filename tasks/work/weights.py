@@ -34,13 +34,17 @@ def round_chunk(
     _: range,
     chunk: Sequence[ToRound],
 ) -> list[Rounded]:
-    """Large integers go to the model's scratch folder, if it has one."""
     found = []
     with bench.borrowed("graph", lambda: read_graph(bench.loaded(model))) as graph:
         for name, moments, rescaling, to in chunk:
             check_not_stopped()
             weight, correction = round_layer(graph.constants[name], moments, rescaling, rules, to)
-            if model.scratch and (integers := np.asarray(weight.integers)).nbytes >= LARGE_BYTES:
-                weight = replace(weight, integers=Mapped.saved(integers, model.scratch))
-            found.append((weight, correction))
+            found.append((set_aside(weight, model), correction))
     return found
+
+
+def set_aside(weight: QuantizedWeight, model: Model) -> QuantizedWeight:
+    """Large integers go to the model's scratch folder, if it has one."""
+    if model.scratch and (integers := np.asarray(weight.integers)).nbytes >= LARGE_BYTES:
+        return replace(weight, integers=Mapped.saved(integers, model.scratch))
+    return weight

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from calispan.tasks.backends.onnx.ir_models import drop_unused, read_model, serialised
 from calispan.tasks.backends.onnx.nodes import Nodes
+from calispan.tasks.backends.onnx.rewriting import Rewriting
 from calispan.tasks.graph.edits import EQUALISED, Edits, InputEdit, LayerEdit
 from calispan.tasks.graph.rotation import hadamard
 from calispan.tasks.models.files import ModelFiles
@@ -55,6 +56,10 @@ class Editor:
         name, before = f"{value.name}{edit.suffix}", self.nodes.ahead_of(readers)
         result = self._rotate(value, name, edit.rotation, before) if edit.rotation else value
         steps = {"Mul": edit.scale} | ({} if edit.offset is None else {"Add": edit.offset})
+        if not edit.rotation and (folded := self._in_norm(value, readers, name, edit)):
+            result, steps = folded, {}
+        elif (edit.scale == 1).all() and edit.offset is not None:
+            del steps["Mul"]
         for number, (op_type, values) in enumerate(steps.items(), 1):
             inputs = [result, self.nodes.constant(f"{name}/{op_type}", values)]
             result = self.nodes.add(
@@ -63,6 +68,26 @@ class Editor:
             result.type, result.shape = ir.TensorType(ir.DataType.FLOAT), value.shape
         for reader in readers:
             reader.replace_input_with(_DATA, result)
+
+    def _in_norm(
+        self, value: ir.Value, readers: list[ir.Node], name: str, edit: InputEdit
+    ) -> ir.Value | None:
+        """A norm that nothing else reads can scale and shift at no cost."""
+        norm = value.producer()
+        if not norm or norm.op_type != "LayerNormalization" or value is not norm.outputs[0]:
+            return None
+        if value.is_graph_output() or not set(value.consumers()) <= set(readers):
+            return None
+        new = Rewriting(self.nodes, norm)
+        (data, _, bias), scale, shift = new.given(3), new.constant(1), new.constant(2)
+        if scale is None or (bias and shift is None) or scale.shape != edit.scale.shape:
+            return None
+        shift = (0 if shift is None else shift) * edit.scale
+        shift = shift if edit.offset is None else shift + edit.offset
+        result = new.op(norm.op_type, data, scale * edit.scale, shift, **new.attributes)
+        self.nodes.rename(result, name)
+        result.type, result.shape = value.type, value.shape
+        return result
 
     def _rotate(self, value: ir.Value, name: str, size: int, before: ir.Node) -> ir.Value:
         add = partial(self.nodes.add, before=before)

@@ -1,10 +1,11 @@
-"""Keep ONNX Runtime from rounding what was left in float. It does not look past a Sum."""
+"""Keep ONNX Runtime from rewrites that round or slow a model. It does not look past a Sum."""
 
 import onnx_ir as ir
 
 from calispan.tasks.backends.onnx.nodes import Nodes
 
 _TYPED_QUANTIZE_OPSET = 21
+_STARTING_A_NORM = {"LayerNormalization", "ReduceMean"}
 _PROPAGATED_OVER = {"MaxPool", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Slice"}
 
 
@@ -15,6 +16,17 @@ def keep_weights(nodes: Nodes, node: ir.Node) -> None:
     is_layer = node.op_type in ("Conv", "ConvTranspose", "Gemm", "MatMul")
     if is_layer and maker and maker.op_type == "DequantizeLinear":
         node.replace_input_with(0, nodes.add("Sum", [value], f"{node.outputs[0].name}_input", node))
+
+
+def keep_norms_apart(model: ir.Model) -> None:
+    """It fuses a residual sum and its norm into a kernel that is several times slower than both."""
+    for node in model.graph.all_nodes():
+        if node.op_type == "Add" and not node.domain:
+            readers = {reader.op_type for reader in node.outputs[0].consumers()}
+            residual = all(x is not None and x.const_value is None for x in node.inputs)
+            is_float = node.outputs[0].dtype == ir.DataType.FLOAT
+            if residual and is_float and readers & _STARTING_A_NORM:
+                node.op_type = "Sum"
 
 
 def stop_propagation(nodes: Nodes, model: ir.Model) -> None:

@@ -8,7 +8,7 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from calispan.tasks.backends.onnx.nodes import Nodes
-from calispan.tasks.schemes.format import Format
+from calispan.tasks.schemes.format import Format, QuantizedWeight
 from calispan.tasks.schemes.scheme import WEIGHTS_8
 
 RUNTIME_DOMAIN = "com.microsoft"
@@ -43,9 +43,16 @@ def as_gemm(nodes: Nodes, node: ir.Node, rows: ir.Value, outputs: int) -> ir.Nod
     return gemm
 
 
-def gather_integers(nodes: Nodes, node: ir.Node, name: str, table: NDArray[Any], axis: int) -> None:
+def gather_integers(
+    nodes: Nodes,
+    node: ir.Node,
+    name: str,
+    table: NDArray[Any],
+    axis: int,
+    given: QuantizedWeight | None,
+) -> None:
     """An int8 table with a scale for each row. Only the rows that are gathered are scaled."""
-    found = WEIGHTS_8.round_weights(table, axis)
+    found = given or WEIGHTS_8.round_weights(table, axis)
     steps, scales = nodes.shared(f"{name}_quantized", found.integers), found.scales
     shape = [-1 if i == axis % table.ndim else 1 for i in range(table.ndim)]
     indices, (result,) = node.inputs[1], node.outputs

@@ -12,29 +12,24 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from calispan.tasks.backends.onnx.apply_edits import Editor
-from calispan.tasks.backends.onnx.barriers import keep_weights, stop_propagation
+from calispan.tasks.backends.onnx.barriers import keep_norms_apart, keep_weights, stop_propagation
 from calispan.tasks.backends.onnx.fused_forms import (
-    RUNTIME_DOMAIN,
-    as_dynamic_lstm,
     as_gemm,
-    gather_integers,
 )
 from calispan.tasks.backends.onnx.graph import graph_of
 from calispan.tasks.backends.onnx.hybrid_forms import (
-    as_dynamic_product,
-    rounded_as_it_runs,
-    stored_as_integers,
+    HybridWriter,
 )
 from calispan.tasks.backends.onnx.ir_models import read_model, serialised
+from calispan.tasks.backends.onnx.layer_writing import LayerWriting
 from calispan.tasks.backends.onnx.preparing import INT16_OPSET
 from calispan.tasks.backends.protocol import Outcome
 from calispan.tasks.graph import Graph, Kind, Layer, Operator
 from calispan.tasks.graph.edits import Edits
 from calispan.tasks.models.files import ModelFiles
-from calispan.tasks.schemes import DYNAMIC, WEIGHTS_ONLY
 from calispan.tasks.schemes.format import Format, Grid, least_scales_for
 from calispan.tasks.schemes.scheme import ACTIVATIONS, FLOAT, INT8, UINT8, Scheme
-from calispan.tasks.targets.recipe import Decision, Reason, Recipe
+from calispan.tasks.targets.recipe import Recipe
 
 # These only pick or move values, so their results stay on their input's grid.
 _SAME_GRID = {
@@ -51,7 +46,7 @@ QUANTIZED = _SAME_GRID | {
 _TYPES = ("float32", "float16")
 # Qualcomm's kernels have these.
 _UINT16_RANGES = {"Sigmoid": (0.0, 1 - 2**-16), "Tanh": (-1.0, 1 - 2**-15)}
-_BIAS, _LARGEST_ADDEND = 2, 1e3
+_BIAS = 2
 
 
 def quantize(prepared: ModelFiles, edits: Edits, recipe: Recipe) -> tuple[bytes, Outcome]:
@@ -65,7 +60,7 @@ def quantize(prepared: ModelFiles, edits: Edits, recipe: Recipe) -> tuple[bytes,
     for value, declared in zip(editor.model.graph.outputs, outputs, strict=True):
         value.type, value.shape = declared  # Reading the graph may have renamed dynamic axes.
     content = serialised(editor.finished())
-    return content, Outcome(writer.integer, writer.grids, writer.dynamic)
+    return content, Outcome(writer.integer, writer.grids, writer.hybrids.recurrent)
 
 
 class _Writer:
@@ -73,10 +68,10 @@ class _Writer:
         self.model, self._graph, self._recipe = editor.model, graph, recipe
         self.integer: dict[str, str] = {}
         self.grids: dict[str, Grid] = {}
-        self.dynamic: list[str] = []
+        self._layers = LayerWriting(editor, graph, edits, recipe, self.integer)
+        self.hybrids = HybridWriter(self._layers)
         self._nodes, self._biases = editor.nodes, editor.biases
         self._target, self._fast = recipe.target, recipe.target.floats_between_layers
-        self._given = {name: edit.quantized for name, edit in edits.layers.items()}
         self._shared: dict[tuple[Any, ...], ir.Value] = {}
         self._stored: dict[tuple[Any, ...], list[ir.Value]] = {}
         self._on_grid: dict[ir.Value, Grid] = {}
@@ -95,59 +90,16 @@ class _Writer:
             scheme = self._recipe.scheme(operator.name)
             data = list(self._data_inputs(node, operator))
             if operator.kind in (Kind.RECURRENT, Kind.CALL):
-                self._lstm(node, operator, scheme)
+                self.hybrids.write_lstm(node, operator, scheme)
             elif scheme.is_hybrid:
-                self._hybrid(node, operator, scheme)
+                self.hybrids.write(node, operator, scheme)
             elif scheme != FLOAT and data and self._worth_quantizing(node, operator):
                 self._quantize(node, operator, data, scheme)
             elif self._graph.layer(operator):
                 keep_weights(self._nodes, node)
         stop_propagation(self._nodes, self.model)
-
-    def _lstm(self, node: ir.Node, operator: Operator, scheme: Scheme) -> None:
-        """Other recurrent operators have no integer kernel, and a call's own ends stay floats."""
-        names, constants = operator.inputs[1:3], self._graph.constants
-        plain = all(x in constants and self._graph.type_of(x).dtype == FLOAT.name for x in names)
-        if (
-            node.op_type == "LSTM"
-            and scheme.weights
-            and plain
-            and not node.attributes.get_int("layout")
-        ):
-            as_dynamic_lstm(self._nodes, node, [constants[x] for x in names], scheme.weights)
-            self.model.opset_imports.setdefault(RUNTIME_DOMAIN, 1)
-            self.integer[operator.name] = DYNAMIC if scheme.is_hybrid else scheme.name
-            self.dynamic.append(operator.name)
-
-    def _hybrid(self, node: ir.Node, operator: Operator, scheme: Scheme) -> None:
-        """The runtime's dynamic convolution is far slower than its float one, so none is used."""
-        layer, constants = self._graph.layer(operator), self._graph.constants
-        name = operator.inputs[layer.weights] if layer else ""
-        dtype, shape = self._graph.type_of(name)
-        if not layer or not scheme.weights or name not in constants or dtype not in _TYPES:
-            return
-        self.integer[operator.name] = WEIGHTS_ONLY
-        if operator.kind is Kind.LOOKUP:
-            gather_integers(self._nodes, node, name, constants[name], operator.axis)
-            return
-        rank = len(shape or ())
-        axis = None if layer.weight_axis is None or rank < 2 else layer.weight_axis % rank
-        found = self._given.get(operator.name) or scheme.weights.round_weights(
-            constants[name], axis
-        )
-        is_plain = rank == 2 and layer.weight_input_axis is not None and dtype == FLOAT.name
-        if scheme.activations and operator.kind is Kind.PRODUCT and is_plain:
-            if (key := (node.inputs[0], node.graph, DYNAMIC)) not in self._stored:
-                self._stored[key] = rounded_as_it_runs(self._nodes, node)
-            self.integer[operator.name] = DYNAMIC
-            added = self._with_addend(
-                node, operator, self._biases.pop(node, None), len(found.scales)
-            )
-            bias = next(iter(node.inputs[_BIAS:]), None) if added is None else added
-            as_dynamic_product(self._nodes, node, self._stored[key], found, bias)
-        else:
-            stored_as_integers(self._nodes, node, layer.weights, name, found)
-            keep_weights(self._nodes, node)
+        if self._fast and self._graph.has_attention:
+            keep_norms_apart(self.model)
 
     def _data_inputs(self, node: ir.Node, operator: Operator) -> Iterator[int]:
         layer = self._graph.layer(operator)
@@ -176,7 +128,7 @@ class _Writer:
         self.integer[operator.name] = scheme.name
         if layer and (name := operator.inputs[layer.weights]) in constants:
             if operator.kind is Kind.LOOKUP and self._fast:
-                gather_integers(self._nodes, node, name, constants[name], operator.axis)
+                self._layers.write_table(node, operator, name)
                 return
             if operator.kind in (Kind.CONVOLUTION, Kind.PRODUCT):
                 node, done = self._layer(node, operator, layer, scheme)
@@ -246,7 +198,9 @@ class _Writer:
         bias, takes_bias = None, not self._target.rounds_inputs_only
         if axis is not None and takes_bias:
             bias = self._biases.pop(node, self._bias(node, operator, shape[axis]))
-            bias = self._with_addend(node, operator, bias, shape[axis]) if self._fast else bias
+            bias = (
+                self._layers.with_addend(node, operator, bias, shape[axis]) if self._fast else bias
+            )
         if (
             node.op_type == "MatMul"
             and axis is not None
@@ -256,7 +210,7 @@ class _Writer:
             node = as_gemm(self._nodes, node, self._rows(node, shape[0]), shape[1])
         source = self._input(node, layer.data, operator.inputs[layer.data], scheme.activations)
         least = np.zeros(()) if bias is None else least_scales_for(bias, source.scale)
-        if given := self._given.get(operator.name):
+        if given := self._layers.given(operator):
             found = given.with_least_scales(least)
         else:
             found = scheme.weights.round_weights(self._graph.constants[name], axis, least)
@@ -283,30 +237,6 @@ class _Writer:
             or (self._graph.bias(operator) and self._target.allows_float)
         )
         return node, [layer.data, layer.weights, *([_BIAS] if left else [])]
-
-    def _with_addend(
-        self, node: ir.Node, operator: Operator, bias: NDArray[Any] | None, channels: int
-    ) -> NDArray[Any] | None:
-        """A MatMul's bias is an Add after it. Inside the kernel, it needs no pass of its own."""
-        graph, readers, (result,) = self._graph, self._graph.readers[operator.name], node.outputs
-        if node.op_type != "MatMul" or len(readers) != 1 or result.is_graph_output():
-            return bias
-        (add,), given = readers, [x for x in readers[0].inputs if x != operator.name]
-        addend = graph.constants.get(given[0]) if add.kind is Kind.ADD and given else None
-        if addend is None or addend.shape != (channels,) or addend.dtype != np.float32:
-            return bias
-        is_free = (
-            self._recipe.operators.get(add.name, Decision(FLOAT)).reason is Reason.NOT_SELECTED
-        )
-        if (
-            not is_free
-            or add.subgraph != operator.subgraph
-            or not abs(addend).max() < _LARGEST_ADDEND
-        ):
-            return bias
-        self._nodes.bypass(result.consumers()[0], result)
-        self.integer[add.name] = self.integer[operator.name]
-        return addend if bias is None else np.asarray(addend + bias)
 
     def _rows(self, node: ir.Node, width: int) -> ir.Value:
         """The node's first input as a matrix."""

@@ -175,7 +175,7 @@ def test_chunks_that_shared_a_released_sum_are_lost_together(recorded, monkeypat
 
 @pytest.mark.parametrize("how", ["SIGINT", "SIGTERM"])
 def test_an_interrupt_says_how_to_resume(how, recorded):
-    said = die(RECORD, 3, command("out"), how).stderr
+    said = die(RECORD, 3, command("out"), how)
     assert "Run the same command again to resume" in said
     assert "Traceback" not in said
     assert [path.name for path in Path("out").iterdir()] == ["runs.zarr"]

@@ -111,7 +111,7 @@ def test_a_scheduler_in_dasks_configuration_is_used(job, cli, monkeypatch):
 def test_it_resumes_to_the_same_bytes(how, job, result, worked):
     worked.clear()
     expected, whole = result("whole"), sum(worked)
-    said = die(WORK, 4, job("killed"), how).stderr
+    said = die(WORK, 4, job("killed"), how)
     if how != "SIGKILL":
         assert "Run the same command again to resume" in said and "Traceback" not in said
     worked.clear()
