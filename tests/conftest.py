@@ -11,6 +11,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from calispan.pipeline.cli import main
+from calispan.tasks.frontends import exports
 from calispan.tasks.inference import crash_isolation
 from calispan.tasks.storage.paths import as_path
 from calispan.tasks.support.memory import collect_less_often
@@ -33,8 +34,9 @@ crash_isolation._IDLE_SECONDS = 600  # All tests share one process for trying mo
 
 
 @pytest.fixture(autouse=True)
-def in_scratch_folder(tmp_path, monkeypatch):
+def in_scratch_folder(tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(exports, "user_cache_path", lambda _: tmp_path_factory.getbasetemp())
 
 
 @pytest.fixture

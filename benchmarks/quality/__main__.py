@@ -1,6 +1,6 @@
 """`auto` beside other quantizers: score, size, speed and cost. docs/quality.md has the method.
 
-python -m benchmarks.quality [MODEL ...] [--resnet8 FILE] [--vww96 FILE] [--face FILE]
+python -m benchmarks.quality [MODEL ...] [--floor] [--resnet8 FILE] [--vww96 FILE] [--face FILE]
 """
 
 import argparse
@@ -51,9 +51,24 @@ def commands(model, given, folder):
     }
 
 
-def measure(name, model, given, unseen, tools, folder):
-    rows, files = {}, {}
-    for tool, command in commands(model, given, folder).items():
+def printed(folder):
+    log = (folder / "log").read_text()
+    return json.JSONDecoder().raw_decode(log, log.index("{\n"))[0]
+
+
+def with_floor(command, folder, plain_seconds):
+    try:
+        (cost,) = interleave({folder: command}, 1).values()
+    except Exception as error:  # No model may reach it.
+        print(f"--min-sqnr: {str(error)[-300:]}", file=sys.stderr)
+        return {}
+    work = printed(folder)["integer_multiply_adds"]
+    return {"floor's time": cost.median / plain_seconds, "floor's int8 work": work}
+
+
+def measure(name, model, given, unseen, tools, folder, floor):
+    rows, files, lines = {}, {}, commands(model, given, folder)
+    for tool, command in lines.items():
         if tools and tool not in tools:
             continue
         try:
@@ -65,10 +80,12 @@ def measure(name, model, given, unseen, tools, folder):
         files[tool], size = path, path.stat().st_size / model.stat().st_size
         rows[tool] = {"size": size, "seconds": cost.median, "peak MB": cost.peak_mb}
     if "calispan" in rows:
-        log = (folder / "calispan" / "log").read_text()
-        report, _ = json.JSONDecoder().raw_decode(log, log.index("{\n"))
+        report = printed(folder / "calispan")
         rows["calispan"]["int8 weights"] = report["integer_weights"]
         rows["calispan"]["int8 work"] = report["integer_multiply_adds"]
+        if floor:
+            line = [*lines["calispan"], "--min-sqnr", round(report["sqnr_db"] + 3, 1)]
+            rows["calispan"] |= with_floor(line, folder / "floor", rows["calispan"]["seconds"])
     scored = list(zip(*unseen, strict=True))
     found = deployed.judged(model, files.values(), scored, causal=name == "distilgpt2")
     return {tool: own | rows[tool] for tool, own in zip(rows, found, strict=True)}
@@ -79,6 +96,7 @@ def main():
     parser.add_argument("models", nargs="*", help=f"Of {', '.join((*_ONNX, *TFLITE))}.")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--tools", nargs="+")
+    parser.add_argument("--floor", action="store_true", help="Also time --min-sqnr 3 dB higher.")
     for name in TFLITE:
         parser.add_argument(f"--{name}", type=Path, metavar="FILE")
     arguments, results = parser.parse_args(), defaultdict(list)
@@ -86,7 +104,9 @@ def main():
         model, samples_for = case(name, arguments)
         for seed in arguments.seeds:
             with tempfile.TemporaryDirectory() as folder:
-                found = measure(name, model, *samples_for(seed), arguments.tools, Path(folder))
+                found = measure(
+                    name, model, *samples_for(seed), arguments.tools, Path(folder), arguments.floor
+                )
             for tool, row in found.items():
                 results[name, tool].append({x: y for x, y in row.items() if y is not None})
                 print(json.dumps([name, tool, seed, row]), flush=True)

@@ -12,6 +12,7 @@ import calispan
 from calispan.pipeline.cli import options
 from calispan.pipeline.cli.console import print_json, print_line, print_table, print_top
 from calispan.tasks.methods import METHODS
+from calispan.tasks.metrics import METRICS
 from calispan.tasks.schemes import DTYPES, HYBRIDS, IO_TYPES, TARGET_NAMES
 from calispan.tasks.support.errors import CheckFailedError, listing, plural
 
@@ -33,8 +34,18 @@ def _goal_options(effect: str) -> options.Decorator:
             help="Each sample's class: a .npy, one a line, or an array of DATA.",
         ),
         click.option(
-            "--max-drop", type=float, metavar="D", help="Likewise for accuracy: 0.01 is one point."
+            "--max-drop",
+            type=float,
+            metavar="D",
+            help="Likewise for the metric: 0.01 is one point.",
         ),
+        click.option(
+            "--metric",
+            type=options.choice(*METRICS),
+            metavar="NAME",
+            help=f"What the labels measure: {', '.join(METRICS)}.  [default: accuracy]",
+        ),
+        click.option("--min-metric", type=float, metavar="M", help="The worst that it may be."),
     )
 
 
@@ -50,7 +61,7 @@ def _goal_options(effect: str) -> options.Decorator:
     help="The data for one of the model's signatures. Repeatable.",
 )
 @options.data_options
-@options.output_option("The quantized model, in the float model's format.")
+@options.output_option("The quantized model, or a folder for it and its configuration.")
 @click.option(
     "--method",
     type=options.choice("auto", *METHODS),
@@ -93,6 +104,7 @@ def _goal_options(effect: str) -> options.Decorator:
 @_goal_options("Give the fewest layers more precision to reach this.")
 @click.option("--recipe", metavar="FILE.json", help="Build from this recipe, with no search.")
 @click.option("--save-recipe", metavar="FILE.json", help="Write every decision there.")
+@click.option("--save-float", metavar="FILE", help="Also write the float model, as exported.")
 @click.option(
     "--tuned-float", metavar="FILE", help="Also write the tuned float model, and its ranges."
 )
@@ -113,10 +125,12 @@ def quantize(
     """Calibrate, quantize, verify and, if need be, repair."""
     paths, described = (
         _data_by_signature(data, signature, signature_data),
-        calispan.load_model(model),
+        options.loaded_model(model, output),
     )
     settings = options.take_data_options(others)
-    datasets = {x: options.opened_data(paths[x], described.entered_by(x), settings) for x in paths}
+    state = {name: others[name] for name in ("state", "feed_back")}
+    entered = {x: calispan.load_model(described, signature=x, **state) for x in paths}
+    datasets = {x: options.opened_data(paths[x], entered[x], settings) for x in paths}
     result = calispan.quantize(datasets, described, output, progress=True, **others)
     if as_json:
         print_json({"output": output, **result.to_dict()})

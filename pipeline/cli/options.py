@@ -26,9 +26,9 @@ def combine(*decorators: Decorator) -> Decorator:
 def model_option(required: bool = False) -> Decorator:
     return click.option(
         "--model",
-        metavar="FILE",
+        metavar="MODEL",
         required=required,
-        help="A float .tflite, .circle or .onnx model.",
+        help="A float .tflite, .circle, .onnx or .pt2 file, hf:NAME, or a saved model's folder.",
     )
 
 
@@ -39,10 +39,31 @@ def output_option(help_text: str, required: bool = True) -> Decorator:
 signature_option = click.option(
     "--signature", metavar="NAME", help="The entry point that the data feeds.  [default: the first]"
 )
-state_option = click.option(
-    "--state",
-    type=click.Choice(("stream", "reset"), case_sensitive=False),
-    help="For a model that keeps state: do the samples follow each other, or start anew?",
+
+
+def _pairs(_context: Any, _option: Any, texts: list[str]) -> dict[str, str]:
+    pairs = {}
+    for text in texts:
+        output, _, fed = map(str.strip, text.partition("="))
+        if not output or not fed or output in pairs:
+            raise click.BadParameter(f"'{text}' is not OUTPUT=INPUT, once for each output.")
+        pairs[output] = fed
+    return pairs
+
+
+state_option = combine(
+    click.option(
+        "--state",
+        type=click.Choice(("stream", "reset"), case_sensitive=False),
+        help="For a model that keeps state: do the samples follow each other, or start anew?",
+    ),
+    click.option(
+        "--feed-back",
+        metavar="OUTPUT=INPUT",
+        multiple=True,
+        callback=_pairs,
+        help="Give an output to the next sample, as this input. Repeatable.",
+    ),
 )
 group_option = click.option(
     "--group", default="value", show_default=True, help="The group or array that holds the samples."
@@ -178,8 +199,27 @@ data_options = combine(
     ),
     click.option("--channels", type=choice("rgb", "bgr"), help="For images.  [default: rgb]"),
     click.option("--layout", type=choice("nhwc", "nchw"), help="[default: the model's]"),
-    click.option("--tokenizer", metavar="FILE", help="A tokenizer.json, for a file of sentences."),
+    click.option(
+        "--column",
+        metavar="NAME",
+        multiple=True,
+        help="A table's text, paths or numbers. Give two for pairs of sentences.",
+    ),
+    click.option("--label-column", metavar="NAME", help="A table's labels."),
+    click.option(
+        "--processor",
+        metavar="NAME_OR_FOLDER",
+        help="A Hugging Face processor to prepare the data.  [default: the model's own]",
+    ),
+    click.option(
+        "--tokenizer", metavar="FILE", help="For text: a tokenizer.json, a folder or a hub name."
+    ),
     click.option("--max-length", type=COUNT, metavar="N", help="Keep N tokens of each sentence."),
+    click.option("--sample-rate", type=COUNT, metavar="HZ", help="Resample recordings to this."),
+    click.option(
+        "--frame-length", type=COUNT, metavar="N", help="Cut them into frames of N values."
+    ),
+    click.option("--hop-length", type=COUNT, metavar="N", help="Start a frame every N values."),
     click.option(
         "--skip-bad",
         type=click.IntRange(min=0),
@@ -194,11 +234,26 @@ data_options = combine(
 def take_data_options(others: dict[str, Any]) -> dict[str, Any]:
     """Remove `data_options` from a command's arguments, as keywords for `open_dataset`."""
     image = {name: value for name in _IMAGE_OPTIONS if (value := others.pop(name)) is not None}
-    names = ("group", "limit", "exclude", "tokenizer", "max_length", "skip_bad", "sparse")
+    names = (
+        *("group", "limit", "exclude", "column", "label_column", "processor", "tokenizer"),
+        *("max_length", "sample_rate", "frame_length", "hop_length", "skip_bad", "sparse"),
+    )
     return {
         **{name: others.pop(name) for name in names},
         "preprocessing": calispan.Preprocessing(**image) if image else None,
     }
+
+
+def take_state_options(others: dict[str, Any]) -> dict[str, Any]:
+    """Likewise, for `load_model`."""
+    return {name: others.pop(name, None) for name in ("state", "feed_back")}
+
+
+def loaded_model(model: str, quantized: str | None, **entry: Any) -> calispan.Model:
+    """A PyTorch model is exported to the format of the `quantized` one."""
+    from calispan.tasks.frontends import format_for
+
+    return calispan.load_model(model, export_to=format_for(quantized), **entry)
 
 
 def opened_data(
@@ -216,11 +271,12 @@ def reads_data(model_required: bool = False, runs_model: bool = False) -> Decora
     def open_first(command: Command) -> Command:
         @functools.wraps(command)
         def opened(data: str, model: str | None, signature: str | None, **others: Any) -> None:
-            state = others.pop("state", None)
-            if (signature or state) and not model:
-                raise click.UsageError(f"--{'signature' if signature else 'state'} needs --model.")
-            entry = {"signature": signature, "state": state}
-            loaded = None if model is None else calispan.load_model(model, **entry)
+            entry = {"signature": signature, **take_state_options(others)}
+            if (given := next(filter(entry.get, entry), "")) and not model:
+                raise click.UsageError(f"--{given.replace('_', '-')} needs --model.")
+            loaded = (
+                None if model is None else loaded_model(model, others.get("quantized"), **entry)
+            )
             dataset = opened_data(data, loaded, take_data_options(others))
             command(dataset=dataset, model=loaded, **others)
 

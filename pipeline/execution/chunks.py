@@ -28,15 +28,14 @@ def default_chunk_size(
     dataset: Dataset, workers: int | None, runs_model: bool, totals: bool = False
 ) -> int:
     """With `totals`, such as histograms, each chunk has a large result to save and to merge."""
-    if dataset.stream and runs_model:
-        return len(dataset)  # Any chunk would have to run all the samples before it.
     each = _CHUNKS_PER_WORKER_WITH_TOTALS if totals else _CHUNKS_PER_WORKER
     balanced = math.ceil(len(dataset) / (count_workers(workers) * each))
     most = _MAX_SAMPLES_WITH_MODEL if runs_model else _MAX_SAMPLES_WITHOUT
     fitting = _MAX_CHUNK_BYTES // (1 + dataset.sample_bytes)
     if isinstance(dataset.source, OneHdf5Source) and runs_model:
         fitting *= _TIMES_IF_STREAMED
-    return max(1, min(balanced, most, fitting))
+    # A chunk must run all of its first stream's samples that come before it.
+    return max(1, min(balanced, most, fitting), dataset.stream_length * runs_model)
 
 
 def threads_would_queue(dataset: Dataset) -> bool:

@@ -76,6 +76,7 @@ def entry_fingerprint(model: Model | None) -> Fingerprint:
     found = {
         "signature": model.signature if model.entry else "",
         "state": model.state if model.streams else "",
+        "feedback": " ".join(map(str, model.feedback)),
         "inputs": " ".join(model.overridden),
     }
     return {key: value for key, value in found.items() if value}

@@ -1,5 +1,6 @@
 """Measure a quantized model against its float model."""
 
+from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -14,9 +15,10 @@ from calispan.pipeline.execution.kept import finish_kept, open_kept
 from calispan.pipeline.execution.schedulers import Scheduler, open_scheduler
 from calispan.pipeline.execution.work_store import WorkStore
 from calispan.pipeline.measuring.checking import checked
-from calispan.pipeline.measuring.inputs import open_inputs
+from calispan.pipeline.measuring.criteria import MetricLike, criteria_for
+from calispan.pipeline.measuring.inputs import as_file, open_inputs
 from calispan.pipeline.measuring.raised_layers import exception_rows, float_layer_rows
-from calispan.pipeline.measuring.scoring import criteria_for, ranking_job, scoring_job
+from calispan.pipeline.measuring.scoring import ranking_job, scoring_job
 from calispan.pipeline.measuring.screening import without_bad_samples
 from calispan.pipeline.measuring.timing import measure_speed, slowest_operators
 from calispan.pipeline.publishing.outputs import PathArg, job_inputs
@@ -25,15 +27,7 @@ from calispan.pipeline.report.account import Account, activations, check_row
 from calispan.pipeline.report.model_charts import ModelPlots
 from calispan.pipeline.report.model_page import model_page
 from calispan.pipeline.report.page import check_page_name
-from calispan.tasks.backends import (
-    ModelLike,
-    load_model,
-    overriding,
-    prepare,
-    read_graph,
-    stored_size,
-    with_content,
-)
+from calispan.tasks.backends import overriding, prepare, read_graph, stored_size, with_content
 from calispan.tasks.core.goal import Goal
 from calispan.tasks.core.scores import Scores, rank_tensors
 from calispan.tasks.datasets import DataLike
@@ -41,6 +35,7 @@ from calispan.tasks.datasets.dataset import Dataset, unchanged
 from calispan.tasks.datasets.variety import distinct_samples
 from calispan.tasks.formats import recipe_json
 from calispan.tasks.formats.labels import Accuracy, LabelsLike
+from calispan.tasks.frontends import ModelLike, format_for, load_model
 from calispan.tasks.graph import Graph
 from calispan.tasks.graph.lineage import Lineage
 from calispan.tasks.graph.parts import output_parts
@@ -53,7 +48,7 @@ from calispan.tasks.support.text_table import Row
 from calispan.tasks.targets import choose_target
 from calispan.tasks.targets.recipe import Recipe
 from calispan.tasks.targets.target import Target
-from calispan.tasks.work.score import Criteria, Metric
+from calispan.tasks.work.score import Criteria
 
 
 @dataclass(frozen=True, repr=False)
@@ -89,11 +84,13 @@ def compare(
     *,
     signature: str | None = None,
     state: str | None = None,
+    feed_back: Mapping[str, str] | None = None,
     target: str | None = None,
     min_sqnr: float | None = None,
     max_drop: float | None = None,
+    min_metric: float | None = None,
     labels: LabelsLike | None = None,
-    metric: Metric | None = None,
+    metric: MetricLike | None = None,
     recipe: PathArg | None = None,
     report: PathArg | None = None,
     overwrite: bool = False,
@@ -110,16 +107,18 @@ def compare(
         quantized: The model to score.
         signature: The entry point that the data feeds, if not the model's first subgraph.
         state: For a model that keeps state between calls: "stream" or "reset".
+        feed_back: By an output's name, the input that gets it with the next sample.
         target: Also check the model for this hardware or runtime, as `quantize` does. What it
             rejects is listed in `shortfalls`.
         min_sqnr: Decibels that every output should reach. A miss is listed in `shortfalls`.
             Without a bar, so is whatever makes the model poor.
         max_drop: How far the accuracy or `metric` may fall, likewise.
+        min_metric: The worst that it may be, likewise. For an error rate, that is its highest.
         labels: Each sample's class, by its original index: a .npy file, a text file with one on
             each line, or an array; or the name or place of the class in each item of the data.
             Both models' top-1 accuracy on the first output is reported.
-        metric: Instead, a function of a sample's original index and its list of outputs, where
-            higher is better. Its mean is reported for both models.
+        metric: Another measure than accuracy: a name, such as "f1", "ndcg" or "wer"; a SetMetric;
+            or a function of a sample's original index and its list of outputs, whose mean counts.
         recipe: The file from `save_recipe`, which tells the report the steps and the reasons.
         report: An .html file that explains the result, with plots.
         overwrite: Replace an existing report.
@@ -128,15 +127,20 @@ def compare(
         scheduler: "sync", "threads", "processes", a cluster's address or a Client.
         progress: Show progress on standard error.
     """
-    dataset, model = open_inputs(data, model, signature, state)
-    quantized = replace(load_model(quantized, signature=model.signature), state=model.state)
+    quantized = load_model(quantized)
+    data, model = as_file(data, model, format_for(quantized))
+    dataset, model = open_inputs(data, model, signature, state, feed_back)
+    quantized = replace(quantized.entered_by(model.signature), state=model.state)
     quantized = overriding(quantized, model.overridden)
     if quantized.digest == model.digest:
         raise CalispanError(
             f"{quantized.label}: is the float model itself, so no check could fail. Give the "
             "quantized model as --quantized."
         )
-    goal, graph = Goal(min_sqnr=min_sqnr, max_drop=max_drop), read_graph(with_content(model))
+    goal, graph = (
+        Goal(True, min_sqnr, max_drop, min_metric=min_metric),
+        read_graph(with_content(model)),
+    )
     followed = None if recipe is None else recipe_json.read_for(as_path(recipe), model)
     table = choose_target(model, name=target) if target else None
     if table and quantized.format != table.format:
@@ -156,7 +160,7 @@ def compare(
         publish = stack.enter_context(open_files(paths, overwrite, inputs, token_of(*settings)))
         where, kept = stack.enter_context(open_scheduler(scheduler, workers)), None
         dataset = without_bad_samples(dataset, where, progress)
-        criteria = criteria_for(dataset, labels, metric, goal)
+        criteria = criteria_for(dataset, model, labels, metric, goal)
         criteria = criteria._replace(
             parts=output_parts(graph, model.entry, _shared(model, quantized, graph)),
             plain_kernels=plain_kernels,

@@ -10,13 +10,14 @@ from calispan.pipeline.execution.drafts import open_draft, publish_draft
 from calispan.pipeline.execution.executor import execute
 from calispan.pipeline.execution.job import Job
 from calispan.pipeline.execution.schedulers import open_scheduler
+from calispan.pipeline.measuring.inputs import as_file
 from calispan.pipeline.measuring.screening import without_bad_samples
 from calispan.pipeline.publishing.outputs import Output, PathArg, job_inputs, require_suffix
-from calispan.tasks.backends import ModelLike, load_model
 from calispan.tasks.core.statistic import Arrays
 from calispan.tasks.datasets import DataLike, one_hdf5, open_dataset
 from calispan.tasks.datasets.dataset import Dataset, unchanged
 from calispan.tasks.formats import hdf5
+from calispan.tasks.frontends import ModelLike
 from calispan.tasks.storage.paths import as_path, is_remote
 from calispan.tasks.storage.scratch import Scratch
 from calispan.tasks.storage.sharing import relative_names
@@ -52,7 +53,7 @@ def write_dataset(
         progress: Show progress on standard error.
     """
     require_suffix(output, hdf5.SUFFIXES, "ONE's calibration data is an HDF5 file")
-    model = None if model is None else load_model(model)
+    data, model = (data, None) if model is None else as_file(data, model)
     dataset = open_dataset(data, model)
     dataset.check_scaling(output)
     target = Output(as_path(output), overwrite)

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from calispan.pipeline.publishing.results import RunsLike, load_runs
 from calispan.pipeline.report.diagnosis import Diagnosis
-from calispan.tasks.backends import ModelLike, load_model, read_graph, with_content
+from calispan.tasks.backends import read_graph, with_content
 from calispan.tasks.core.runs import Runs
 from calispan.tasks.diagnostics.channels import find_wide_channels
 from calispan.tasks.diagnostics.commands import Commands
@@ -27,6 +27,7 @@ from calispan.tasks.diagnostics.sample_findings import (
 from calispan.tasks.diagnostics.signals import find_signals
 from calispan.tasks.diagnostics.tensor_findings import about_channels, about_flags, about_risk
 from calispan.tasks.formats.matching import align
+from calispan.tasks.frontends import ModelLike, load_model
 from calispan.tasks.storage.paths import as_path, is_path
 from calispan.tasks.storage.sharing import relative, relative_column
 from calispan.tasks.support.errors import printable

@@ -7,11 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from calispan.pipeline.publishing.results import RunsLike, load_stream
-from calispan.tasks.backends import ModelLike
 from calispan.tasks.core.ranges import Ranges, correct
 from calispan.tasks.core.runs import listed_rows, take_rows
 from calispan.tasks.core.selection import Indices, among, parse_indices
 from calispan.tasks.core.stream import Stream, block_rows
+from calispan.tasks.frontends import ModelLike
 from calispan.tasks.methods import HISTOGRAM_METHODS, MethodOptions, choose_method
 from calispan.tasks.methods.estimate import estimate
 from calispan.tasks.methods.streaming import estimate_streaming

@@ -8,18 +8,11 @@ import numpy as np
 from calispan.pipeline.execution.job import token_of
 from calispan.pipeline.publishing.outputs import PathArg, job_inputs, require_suffix
 from calispan.pipeline.publishing.publication import open_files
-from calispan.tasks.backends import (
-    FORMATS,
-    ModelLike,
-    load_model,
-    prepare,
-    read_graph,
-    with_content,
-    writer_for,
-)
+from calispan.tasks.backends import FORMATS, prepare, read_graph, with_content, writer_for
 from calispan.tasks.core.ranges import Ranges, unusable
 from calispan.tasks.formats import ranges_json
 from calispan.tasks.formats.matching import name_tensors
+from calispan.tasks.frontends import ModelLike, load_model
 from calispan.tasks.inference.rewrites import check_on_made_up_inputs
 from calispan.tasks.methods.carrying import with_added_tensors, with_symmetric_weights
 from calispan.tasks.methods.masks import with_stand_ins

@@ -7,17 +7,19 @@ import h5py
 import numpy as np
 
 from calispan.pipeline.publishing.outputs import PathArg
-from calispan.tasks.backends import FORMATS, ModelLike, load_model
+from calispan.tasks.backends import FORMATS
 from calispan.tasks.core.runs import Runs
 from calispan.tasks.datasets import open_dataset
 from calispan.tasks.datasets.dataset import Dataset
 from calispan.tasks.formats import hdf5, nnkit, ommd, zarr_store
 from calispan.tasks.formats.ranges_json import read_ranges
 from calispan.tasks.formats.results import read_runs
+from calispan.tasks.frontends import ModelLike, load_model
+from calispan.tasks.frontends.hub import HUB
 from calispan.tasks.graph.tensors import InputSpec
 from calispan.tasks.models.model import Model
 from calispan.tasks.statistics import OPTIONAL
-from calispan.tasks.storage.paths import as_path
+from calispan.tasks.storage.paths import as_path, is_file, is_folder
 from calispan.tasks.support.errors import file_errors
 from calispan.tasks.support.python_terms import public
 
@@ -37,6 +39,8 @@ def inspect(
     """
     if isinstance(path, Dataset):
         return {"path": path.source.label, **_dataset(path)}
+    if str(path).startswith(HUB):
+        return {"path": str(path), **_model(load_model(path))}
     path = as_path(path)
     with file_errors(path):
         path.stat()
@@ -45,7 +49,8 @@ def inspect(
 
 def _summarise(path: Path, model: ModelLike | None, group: str) -> Summary:
     suffix = path.suffix.lower()
-    if suffix.lstrip(".") in FORMATS:
+    is_saved = is_folder(path) and is_file(path / "config.json")
+    if suffix.lstrip(".") in (*FORMATS, "pt2") or is_saved:
         return _model(load_model(path))
     if suffix in ommd.SUFFIXES:
         return _runs(read_runs(path, model))

@@ -22,11 +22,11 @@ from calispan.pipeline.publishing.outputs import (
     job_inputs,
     require_suffix,
 )
-from calispan.tasks.backends import ModelLike
 from calispan.tasks.core.pack import pack_axis
 from calispan.tasks.datasets import DataLike, open_dataset
 from calispan.tasks.datasets.dataset import unchanged
 from calispan.tasks.formats import packed_array, zarr_io
+from calispan.tasks.frontends import ModelLike
 from calispan.tasks.storage.paths import as_path, delete, is_file
 from calispan.tasks.support.errors import at_least, file_errors
 from calispan.tasks.support.python_terms import public

@@ -9,7 +9,8 @@ from typing import Any, Unpack
 from calispan.pipeline.execution.job import token_of
 from calispan.pipeline.execution.kept import open_kept
 from calispan.pipeline.execution.schedulers import open_scheduler
-from calispan.pipeline.measuring.scoring import criteria_for
+from calispan.pipeline.measuring.criteria import MetricLike, criteria_for
+from calispan.pipeline.measuring.inputs import as_file
 from calispan.pipeline.measuring.screening import without_bad_samples
 from calispan.pipeline.publishing.outputs import (
     PathArg,
@@ -17,6 +18,7 @@ from calispan.pipeline.publishing.outputs import (
     require_suffix,
 )
 from calispan.pipeline.publishing.publication import open_files
+from calispan.pipeline.quantizing.destination import Destination
 from calispan.pipeline.quantizing.feeds import fingerprint_of, open_feeds
 from calispan.pipeline.quantizing.flow import Place, make_model
 from calispan.pipeline.quantizing.request import (
@@ -30,12 +32,13 @@ from calispan.pipeline.quantizing.result import Quantization
 from calispan.pipeline.quantizing.tuned_float import tuned_float_paths
 from calispan.pipeline.report.model_page import model_page
 from calispan.pipeline.report.page import check_page_name
-from calispan.tasks.backends import ModelLike, load_model, output_paths, writer_for
+from calispan.tasks.backends import exported, output_paths, with_content, writer_for
 from calispan.tasks.core.goal import Goal
 from calispan.tasks.datasets import DataLike
 from calispan.tasks.datasets.dataset import unchanged
 from calispan.tasks.formats import recipe_json
 from calispan.tasks.formats.labels import LabelsLike
+from calispan.tasks.frontends import ModelLike, format_for, load_model
 from calispan.tasks.methods import ClippingOptions
 from calispan.tasks.models.model import Model
 from calispan.tasks.schemes import DTYPES
@@ -47,7 +50,6 @@ from calispan.tasks.support.errors import CalispanError, CheckFailedError, requi
 from calispan.tasks.support.python_terms import public
 from calispan.tasks.targets import choose_target
 from calispan.tasks.targets.recipe import Recipe
-from calispan.tasks.work.score import Metric
 
 
 @public
@@ -58,6 +60,7 @@ def quantize(
     *,
     signature: str | None = None,
     state: str | None = None,
+    feed_back: Mapping[str, str] | None = None,
     method: str = "auto",
     target: str | None = None,
     dtype: str | None = None,
@@ -71,10 +74,12 @@ def quantize(
     keep_outliers: bool = False,
     min_sqnr: float | None = None,
     max_drop: float | None = None,
+    min_metric: float | None = None,
     labels: LabelsLike | None = None,
-    metric: Metric | None = None,
+    metric: MetricLike | None = None,
     recipe: PathArg | None = None,
     save_recipe: PathArg | None = None,
+    save_float: PathArg | None = None,
     tuned_float: PathArg | None = None,
     report: PathArg | None = None,
     runs: PathArg | None = None,
@@ -89,10 +94,12 @@ def quantize(
     Args:
         data: A Dataset, or anything that `open_dataset` takes. For a model with several
             signatures, a dictionary with such data under the name of each.
-        model: A float .tflite, .circle or .onnx model.
-        output: The quantized model, in the same format.
+        model: Anything that `load_model` takes, or a torch.nn.Module.
+        output: The quantized model, in the same format. A PyTorch model gets the format that this
+            names. A folder also gets a Hugging Face model's configuration and processor.
         signature: The entry point that the data feeds, if not the model's first subgraph.
         state: For a model that keeps state between calls: "stream" or "reset".
+        feed_back: By an output's name, the input that gets it with the next sample.
         method: One of `estimate_ranges`, or "auto", which chooses among them and then tunes
             the model, keeping each step that measures better on held-out samples.
         target: The hardware or runtime that the model is for, whose checker it must pass: "cpu",
@@ -113,13 +120,15 @@ def quantize(
         min_sqnr: Decibels that every output must reach on held-out samples. The fewest layers
             are given more precision to get there.
         max_drop: How far the accuracy or `metric` may fall, likewise.
+        min_metric: The worst that it may be, likewise. For an error rate, that is its highest.
         labels: Each sample's class, by its original index: a .npy file, a text file with one on
             each line, or an array; or the name or place of the class in each item of the data.
             Both models' top-1 accuracy on the first output is reported.
-        metric: Instead, a function of a sample's original index and its list of outputs, where
-            higher is better. Its mean is reported for both models.
+        metric: Another measure than accuracy: a name, such as "f1", "ndcg" or "wer"; a SetMetric;
+            or a function of a sample's original index and its list of outputs, whose mean counts.
         recipe: A file from `save_recipe`, edited or not, to build from with no search.
         save_recipe: A .json file to write every decision to.
+        save_float: Also write the float model there, as it was exported from PyTorch.
         tuned_float: Also write the float model there, after the passes that keep its function.
             A .tflite holds its ranges; those of NAME.onnx go to NAME.ranges.json.
         report: An .html file that explains the result, with plots.
@@ -132,7 +141,8 @@ def quantize(
         options: Those of the named method, as in `estimate_ranges`.
     """
     named_method(method, DTYPES[0], options)  # Before a large model is read.
-    model = load_model(model, signature=signature, state=state)
+    data, model = as_file(data, model, format_for(output))
+    model = load_model(model, signature=signature, state=state, feed_back=feed_back)
     require(*writer_for(model.format).NEEDS)
     if recipe is None:
         table, stored = choose_target(model, dtype, weight_bits, integer_only, target), None
@@ -142,6 +152,7 @@ def quantize(
         )
         table = stored.target
     feeds, model = open_feeds(data, model)
+    place_for = Destination.of(output, model, feeds[0].dataset.home)
     request = Request(
         model,
         named_method(method, range_type(table), options),
@@ -150,20 +161,22 @@ def quantize(
         patterns(keep_float),
         patterns(keep_int16),
         io,
-        Goal(repair, min_sqnr, max_drop),
+        Goal(repair, min_sqnr, max_drop, min_metric=min_metric),
         keep_outliers,
-        as_path(output),
+        place_for.model,
         None if tuned_float is None else as_path(tuned_float),
         report is not None,
     )
     inputs = [path for feed in feeds for path in job_inputs(feed.dataset, model)]
-    paths = _checked_paths(request, save_recipe, report)
+    inputs += place_for.settings.values()
+    paths = [*_checked_paths(request, save_recipe, report, save_float), *place_for.settings]
     settings = fingerprint_of(feeds, model), request, str(labels), metric, stored and stored.key
     with ExitStack() as stack:
+        stack.enter_context(place_for.folders())
         publish = stack.enter_context(open_files(paths, overwrite, inputs, token_of(*settings)))
         where, kept = stack.enter_context(open_scheduler(scheduler, workers)), None
         feeds = [x._replace(dataset=without_bad_samples(x.dataset, where, progress)) for x in feeds]
-        criteria = criteria_for(feeds[0].dataset, labels, metric, request.goal)
+        criteria = criteria_for(feeds[0].dataset, model, labels, metric, request.goal)
         if runs is not None and (not stored or statistics_for_steps(stored.steps)):
             fingerprint = fingerprint_of(feeds, model, lasting=True)
             kept = stack.enter_context(open_kept(runs, "quantize", fingerprint, inputs))
@@ -176,6 +189,9 @@ def quantize(
             raise CheckFailedError(
                 f"{model.label}: no working model came out, so none was written: {error}"
             ) from None
+        files |= place_for.copies()
+        if save_float is not None:
+            files |= exported(with_content(model), model, as_path(save_float))
         if save_recipe is not None:
             files[as_path(save_recipe)] = [written_recipe]
         if report is not None:
@@ -185,7 +201,9 @@ def quantize(
     return result
 
 
-def _checked_paths(request: Request, recipe: PathArg | None, report: PathArg | None) -> list[Path]:
+def _checked_paths(
+    request: Request, recipe: PathArg | None, report: PathArg | None, save_float: PathArg | None
+) -> list[Path]:
     model, suffix = request.model, f".{request.model.format}"
     require_suffix(request.output, (suffix,), f"the quantized model is a {suffix} file")
     paths = output_paths(model, request.output)
@@ -195,6 +213,9 @@ def _checked_paths(request: Request, recipe: PathArg | None, report: PathArg | N
     if tuned := request.tuned_float:
         require_suffix(tuned, (suffix,), "the tuned model keeps its format")
         paths += output_paths(model, tuned) + tuned_float_paths(model, tuned)
+    if save_float is not None:
+        require_suffix(save_float, (suffix,), "the float model has the quantized one's format")
+        paths += output_paths(model, as_path(save_float))
     if report is not None:
         check_page_name(report)
         paths.append(as_path(report))

@@ -1,7 +1,7 @@
 """The main job: record a dataset in parallel and publish the runs."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from functools import cache, partial
@@ -26,7 +26,6 @@ from calispan.pipeline.publishing.results import (
     summary,
     write_result,
 )
-from calispan.tasks.backends import ModelLike
 from calispan.tasks.core.runs import Runs, take_rows
 from calispan.tasks.core.stream import Stream, stream_of
 from calispan.tasks.datasets import DataLike
@@ -34,6 +33,7 @@ from calispan.tasks.datasets.dataset import Dataset, unchanged
 from calispan.tasks.formats.repeats import telltale_rows, telltales
 from calispan.tasks.formats.results import read_stream
 from calispan.tasks.formats.saved_parts import SavedParts
+from calispan.tasks.frontends import ModelLike
 from calispan.tasks.models.model import Model
 from calispan.tasks.storage.scratch import Scratch
 from calispan.tasks.support.errors import BadSampleError
@@ -52,6 +52,7 @@ def record(
     *,
     signature: str | None = None,
     state: str | None = None,
+    feed_back: Mapping[str, str] | None = None,
     histograms: bool = False,
     per_channel: bool = False,
     append: bool = False,
@@ -72,6 +73,7 @@ def record(
         outputs: Files to write the runs to. Each one's suffix picks its format.
         signature: The entry point that the data feeds, if not the model's first subgraph.
         state: For a model that keeps state between calls: "stream" or "reset".
+        feed_back: By an output's name, the input that gets it with the next sample.
         histograms: Also count all values. Of the formats, only a .zarr store keeps them.
         per_channel: Also keep each channel's minimum, maximum, mean and variance, likewise.
         append: Add the runs to existing outputs.
@@ -83,7 +85,7 @@ def record(
             the one in Dask's configuration, or else the current Client, if there is one.
         progress: Show progress on standard error.
     """
-    dataset, model = open_inputs_if_any(data, model, signature, state)
+    dataset, model = open_inputs_if_any(data, model, signature, state, feed_back)
     options = {"histograms": histograms, "per_channel": per_channel, "chunk_size": chunk_size}
     targets = result_outputs(outputs, append, overwrite, force)
     return _record(targets, dataset, model, True, scheduler, workers, progress, **options)
@@ -101,7 +103,7 @@ def record_to(
         model: The float model. Without one, the dataset's own tensors are recorded.
         options: Those of `record`.
     """
-    entry = (options.pop(name, None) for name in ("signature", "state"))
+    entry = (options.pop(name, None) for name in ("signature", "state", "feed_back"))
     writing = (options.pop(name, False) for name in ("append", "overwrite", "force"))
     targets, start = result_outputs(outputs, *writing), time.perf_counter()
     head = _record(targets, *open_inputs_if_any(data, model, *entry), False, **options)

@@ -7,8 +7,8 @@ from calispan.pipeline.publishing.results import RunsLike
 from calispan.pipeline.report.diagnosis import Diagnosis
 from calispan.pipeline.report.diagnosis_page import diagnosis_page
 from calispan.pipeline.report.page import check_page_name
-from calispan.tasks.backends import ModelLike, load_model
 from calispan.tasks.core.runs import Runs
+from calispan.tasks.frontends import ModelLike, load_model
 from calispan.tasks.storage.paths import as_path
 from calispan.tasks.support.python_terms import public
 

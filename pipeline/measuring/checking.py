@@ -29,7 +29,8 @@ def checked(
     parts: Sequence[Parts],
 ) -> Verdict:
     few = dataset.chunk(dataset.samples[:_SAMPLES])
-    samples = [sample.tensors for sample in few.load()]
+    loaded = [sample._replace(starts=True) for sample in few.load()]
+    samples = [sample.tensors for sample in loaded]
     verdict = checkers.check(target, quantized, samples)
     if not verdict.outputs or reference.model.stateful:
         return verdict
@@ -39,7 +40,7 @@ def checked(
             bench, files.model, reference.model, (), Probes(plain_kernels=target.plain_kernels)
         )
         found.append(
-            [runner.run(few, *each).outputs() for each in zip(few.samples, samples, strict=True)]
+            [runner.run(few, *each).outputs() for each in zip(few.samples, loaded, strict=True)]
         )
     order = list(map(runner.place_of, range(len(reference.model.outputs))))
     theirs = [[outputs[place] for place in order] for outputs in verdict.outputs]

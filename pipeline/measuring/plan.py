@@ -1,6 +1,6 @@
 """Plan a recording: cut the dataset into chunks and build the Dask graph, running nothing."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from importlib.metadata import version
@@ -13,11 +13,11 @@ from calispan.pipeline.execution.job import Job, entry_fingerprint, job_token, t
 from calispan.pipeline.execution.local import Local, count_workers
 from calispan.pipeline.measuring.inputs import open_inputs_if_any
 from calispan.pipeline.measuring.screening import without_bad_samples
-from calispan.tasks.backends import ModelLike
 from calispan.tasks.core.runs import Runs
 from calispan.tasks.core.selection import index_spans
 from calispan.tasks.datasets import DataLike
 from calispan.tasks.datasets.dataset import Dataset
+from calispan.tasks.frontends import ModelLike
 from calispan.tasks.models.model import Model
 from calispan.tasks.statistics import ALWAYS, statistic_named
 from calispan.tasks.support.errors import CalispanError, at_least, plural, printable
@@ -79,11 +79,13 @@ class Plan:
             "source": token_of(of_data["data"], of_data["preprocessing"]),
             "chosen": ",".join(index_spans(dataset.samples)),
             "preprocessing": dataset.preprocessing,
-            "state": model.state if model and model.entry in model.stateful else "",
+            "state": model.state
+            if model and (model.entry in model.stateful or model.feedback)
+            else "",
             "model": printable(model.label) if model else "",
             "arguments": list(dataset.arguments),
             "available": dataset.source.count,
-            "model_path": str(model.path.absolute()) if model else "",
+            "model_path": model.argument if model else "",
             "signature": entry_fingerprint(model).get("signature", ""),
             "options": list(self.optional),
             "skipped": list(dataset.skipped),
@@ -119,6 +121,7 @@ def plan(
     model: ModelLike | None = None,
     *,
     state: str | None = None,
+    feed_back: Mapping[str, str] | None = None,
     histograms: bool = False,
     per_channel: bool = False,
     chunk_size: int | None = None,
@@ -130,13 +133,14 @@ def plan(
         data: A Dataset, or anything that `open_dataset` takes.
         model: The float model. Without one, the dataset's own tensors are recorded.
         state: For a model that keeps state between calls: "stream" or "reset".
+        feed_back: By an output's name, the input that gets it with the next sample.
         histograms: Also count all values.
         per_channel: Also keep each channel's minimum, maximum, mean and variance.
         chunk_size: Samples per task. By default it follows their size, and `workers`.
         workers: How many workers to plan for. By default, the cores available.
     """
     at_least(1, chunk_size=chunk_size)
-    dataset, loaded = open_inputs_if_any(data, model, None, state)
+    dataset, loaded = open_inputs_if_any(data, model, None, state, feed_back)
     dataset.check_typed()
     dataset = without_bad_samples(dataset, Local(None, count_workers(workers)))
     if not observed_tensors(dataset, loaded):
@@ -147,6 +151,6 @@ def plan(
     chunk_size = chunk_size or default_chunk_size(
         dataset, workers, bool(loaded), histograms or per_channel
     )
-    chunk_size = len(dataset) if dataset.stream else chunk_size
+    chunk_size = max(chunk_size, dataset.stream_length)
     asked = {"histograms": histograms, "per_channel": per_channel}
     return Plan(dataset, loaded, chunk_size, tuple(name for name in asked if asked[name]))

@@ -6,7 +6,6 @@ from typing import Any
 
 from calispan.pipeline.publishing.outputs import Output, PathArg
 from calispan.pipeline.publishing.publish import Companion
-from calispan.tasks.backends import ModelLike, load_model
 from calispan.tasks.core.recordings import other_preparation, preparations, share_samples
 from calispan.tasks.core.runs import Runs
 from calispan.tasks.core.stream import Stream, stream_of
@@ -23,6 +22,7 @@ from calispan.tasks.formats.results import (
 )
 from calispan.tasks.formats.zarr_io import is_store_name
 from calispan.tasks.formats.zarr_writing import Spread
+from calispan.tasks.frontends import ModelLike, load_model
 from calispan.tasks.graph.tensors import Tensor
 from calispan.tasks.statistics import OPTIONAL, flag_for
 from calispan.tasks.storage.paths import as_path, is_path

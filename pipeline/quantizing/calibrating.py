@@ -44,9 +44,12 @@ def some_to_score(feed: Feed, count: int = _MOST_SCORED) -> Feed:
 
 def _in_turn(dataset: Dataset) -> list[int]:
     """At random, since data is often sorted by class. In a stream, neighbours are too alike."""
-    if dataset.stream:
-        return list(reversed(dataset.samples))
-    return list(np.random.default_rng(0).permutation(np.asarray(dataset.samples)).tolist())
+    samples, random = np.asarray(dataset.samples), np.random.default_rng(0)
+    if not dataset.stream:
+        return list(random.permutation(samples).tolist())
+    streams = dataset.streams_of(samples)
+    turns = random.permutation(streams.max() + 1)[streams]
+    return list(samples[np.lexsort((-samples, turns))].tolist())
 
 
 class Recorded(NamedTuple):

@@ -39,6 +39,7 @@ from calispan.tasks.graph import Kind
 from calispan.tasks.graph.costs import measure_costs, open_shapes
 from calispan.tasks.methods import METHODS, LeastError, Method, MinMax, statistics_for
 from calispan.tasks.methods.candidates import make_candidates, method_for
+from calispan.tasks.metrics.whole_set import SetMetric
 from calispan.tasks.models.files import MOST_BYTES, Pieces
 from calispan.tasks.search.acceptance import accepted
 from calispan.tasks.search.draft import drafted
@@ -195,7 +196,7 @@ def _search(
     first = plain(runs)
     best = tune(tuning, selected(first), first if tunes else None)
     check.after_tuning(best)
-    if not final.builds_quickly and goal.min_sqnr is not None and goal.max_drop is None:
+    if not final.builds_quickly and goal.min_sqnr is not None and not goal.metric_flag:
         steering = choosing  # Its margin is that of the held-out samples, however many steer.
     trying = Trying(goal, steering, final, fixed_io=bool(request.io))
     if (repaired := unruined(trying, best)) is not best:
@@ -229,9 +230,16 @@ def _split(request: Request, feeds: Sequence[Feed], stored: Recipe | None) -> Sp
 
 def _methods(request: Request, evaluator: RuntimeEvaluator) -> list[Method]:
     """In a large model, smoothing sets the products' ranges, so only convolutions are clipped."""
-    names = [MinMax.name] if request.target.scheme.is_hybrid else list(METHODS)
+    graph, target = evaluator.graph, request.target.tuned()
+    hybrids = (
+        target.faster_hybrids(graph, target.selected(graph)) if target.dynamic_products else {}
+    )
+    needs_no_range = hybrids and hybrids.keys() >= evaluator.builder.evidence.layers.keys()
+    names = [MinMax.name] if target.scheme.is_hybrid or needs_no_range else list(METHODS)
     if names[1:] and not evaluator.builds_quickly:
-        convolutions = [op.name for op in evaluator.graph.operators if op.kind is Kind.CONVOLUTION]
+        convolutions = {
+            op.name for op in graph.operators if op.kind is Kind.CONVOLUTION
+        } - hybrids.keys()
         share = evaluator.costs.multiply_add_share(convolutions) or 0
         clips = not request.target.allows_float or share > _CLIPS_FROM_CONVOLUTIONS
         names = [MinMax.name, *([LeastError.name] if clips else [])]
@@ -256,17 +264,25 @@ def _holds_out(request: Request, dataset: Dataset, stored: Recipe | None) -> boo
 
 
 def _check_measure(request: Request, evaluator: RuntimeEvaluator, count: int) -> None:
-    """Before the work, that --max-drop can tell a good model from a bad one."""
+    """Before the work, that the metric can be taken, and can tell a good model from a bad one."""
     goal = request.goal
-    if goal.max_drop is None:
+    if not goal.metric_flag and not isinstance(evaluator.criteria.metric, SetMetric):
         return
     scores = evaluator.float_scores()
+    if not (goal.metric_flag and (metric := scores.metric)):
+        return
     if blind := goal.blind_spots(scores):
         raise CheckFailedError(
             f"{request.model.label}: {listing(blind)}. Check that the labels are in the order of "
             "the samples, which a loader that shuffles upsets, and check the preprocessing."
         )
-    if scores.metric and scores.metric.is_binary and 0 < goal.max_drop * count < 1 - 1e-9:
+    if goal.allowed_drop(metric) < 0:
+        raise CheckFailedError(
+            f"{request.model.label}: its own {metric.name} is {metric.float_model:.4g}, which "
+            f"misses --min-metric {goal.min_metric:g} before any quantizing. Ask for less, or "
+            "give --max-drop."
+        )
+    if metric.is_binary and goal.max_drop and goal.max_drop * count < 1 - 1e-9:
         raise CheckFailedError(
             f"{plural(count, 'sample')} are too few to show a drop of {goal.max_drop:g}. "
             f"That takes at least {math.ceil(1 / goal.max_drop):,}."

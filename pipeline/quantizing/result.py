@@ -19,7 +19,6 @@ from calispan.pipeline.report.account import Account, activations, check_row
 from calispan.pipeline.report.model_charts import ModelPlots
 from calispan.tasks.backends import (
     derived,
-    load_model,
     overriding,
     read_graph,
     stored_size,
@@ -31,6 +30,7 @@ from calispan.tasks.checkers.verdict import Verdict
 from calispan.tasks.core.ranges import Ranges
 from calispan.tasks.core.scores import Scores
 from calispan.tasks.datasets.dataset import Dataset
+from calispan.tasks.frontends import load_model
 from calispan.tasks.graph import Graph
 from calispan.tasks.graph.edits import EQUALISED, Edits
 from calispan.tasks.graph.lineage import Lineage

@@ -119,11 +119,13 @@ def _command(account: Account, home: Path, kind: str, *flags: str) -> str:
     model = account.model
     signature = ["--signature", model.signature] if model.signature else []
     signature += ["--state", model.state] if model.state else []
+    for output, place in model.feedback:
+        signature += ["--feed-back", f"{model.outputs[output]}={model.inputs[place].name}"]
     return command_line(
         "quantize",
         *(account.dataset.arguments or ["<DATA>"]),
         *choosing(account.given_samples, account.dataset.source.count),
-        *("--model", str(model.path.absolute()), *signature, *flags),
+        *("--model", model.argument, *signature, *flags),
         *("-o", new_name(model.path.stem, f"{kind}.{model.format}", home)),
         home=home,
     )

@@ -19,7 +19,6 @@ from .pipeline.measuring.plan import Plan as Plan
 from .pipeline.measuring.plan import plan as plan
 from .pipeline.quantizing.result import Quantization as Quantization
 from .pipeline.report.diagnosis import Diagnosis as Diagnosis
-from .tasks.backends import load_model as load_model
 from .tasks.core.pack import pack as pack
 from .tasks.core.ranges import Ranges as Ranges
 from .tasks.core.runs import Runs as Runs
@@ -29,6 +28,8 @@ from .tasks.datasets.images import Preprocessing as Preprocessing
 from .tasks.formats.nnkit import read_dump as read_dump
 from .tasks.formats.ranges_json import read_ranges as read_ranges
 from .tasks.formats.results import read_runs as read_runs
+from .tasks.frontends import load_model as load_model
+from .tasks.metrics.whole_set import SetMetric as SetMetric
 from .tasks.models.model import Model as Model
 from .tasks.support.errors import CalispanError as CalispanError
 from .tasks.support.errors import CalispanWarning as CalispanWarning

@@ -4,7 +4,6 @@ import hashlib
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from os import PathLike
 from pathlib import Path
 
 from calispan.tasks.backends.protocol import Probes, Reader, Runtime, Session, Writer
@@ -13,11 +12,7 @@ from calispan.tasks.models.files import MOST_BYTES, ModelFiles, Pieces
 from calispan.tasks.models.model import Model
 from calispan.tasks.models.weight_files import digest_with
 from calispan.tasks.schemes.scheme import Scheme
-from calispan.tasks.storage.paths import as_path
 from calispan.tasks.support.errors import CalispanError, file_errors, one_line, require
-from calispan.tasks.support.python_terms import public
-
-ModelLike = Model | str | PathLike[str]
 
 FORMATS = {
     "tflite": ("model", "ai-edge-quantizer"),
@@ -60,30 +55,17 @@ def writer_for(suffix: str) -> Writer:
     return litert
 
 
-@public
-def load_model(
-    model: ModelLike, *, signature: str | None = None, state: str | None = None
-) -> Model:
-    """Describe a model without keeping its weights.
-
-    Args:
-        model: A .tflite, .circle or .onnx file. A Model is returned as it is.
-        signature: The entry point that data will feed, if not the model's first subgraph.
-        state: For a model that keeps state between calls: "stream" or "reset".
-    """
-    if not isinstance(model, Model):
-        path = as_path(model)
-        with file_errors(path):
-            if path.stat().st_size > MOST_BYTES:
-                raise CalispanError(
-                    f"{path}: larger than the 2 GB that a model's own file can have. Export it "
-                    "with its weights in a file of their own."
-                )
-            content = path.read_bytes()
-        with _damage_named(str(path)):
-            model = reader_for(path.suffix.lower().lstrip(".")).describe(path, content)
-        model = replace(model, digest=digest_with(model.file_digest, model.weight_files))
-    return model.entered_by(signature).with_state(state)
+def read_model_file(path: Path) -> Model:
+    with file_errors(path):
+        if path.stat().st_size > MOST_BYTES:
+            raise CalispanError(
+                f"{path}: larger than the 2 GB that a model's own file can have. Export it "
+                "with its weights in a file of their own."
+            )
+        content = path.read_bytes()
+    with _damage_named(str(path)):
+        model = reader_for(path.suffix.lower().lstrip(".")).describe(path, content)
+    return replace(model, digest=digest_with(model.file_digest, model.weight_files))
 
 
 def overriding(model: Model, fed: Collection[str]) -> Model:
@@ -114,7 +96,8 @@ def stored_size(model: Model) -> int:
 def derived(model: Model, content: bytes, label: str = "") -> ModelFiles:
     """A changed copy of `model`, whose own file exists only in memory."""
     described = reader_for(model.format).describe(model.path, content)
-    kept = replace(described, label=label or model.label, state=model.state, scratch=model.scratch)
+    settings = {x: getattr(model, x) for x in ("state", "scratch", "feedback", "origin", "home")}
+    kept = replace(described, label=label or model.label, **settings)
     return ModelFiles(kept.entered_by(model.signature), content)
 
 

@@ -42,13 +42,13 @@ def add_to_parts(wanted: Any, found: Any, parts: Any, class_scores: Any, sums: A
     power, scores = 0.0, 0
     for i in range(len(class_scores)):
         if class_scores[i] and abs(wanted[i]) < FLT_MAX:
-            power, scores = power + np.float64(wanted[i]) ** 2, scores + 1
+            power, scores = power + np.float64(wanted[i]) * wanted[i], scores + 1
     floor = _ABSENT_CLASS * power / max(1, scores)
     for i in range(len(wanted)):
         row, x = 1 + parts[i], np.float64(wanted[i])
         sums[row, 3] = 1
         if abs(x) < FLT_MAX:
-            error = (x - found[i]) ** 2
+            error = (x - found[i]) * (x - found[i])
             sums[row, 0] += x * x + (floor if scores and class_scores[i] else 0)
             sums[row, 1] += np.inf if np.isnan(error) else error
             sums[row, 2] += 1

@@ -1,9 +1,16 @@
 """Goal: what a quantized model's scores must reach."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from calispan.tasks.core.scores import POOR_OUTPUT_DB, POOR_PART_DB, RUINED_DB, PartScore, Scores
+from calispan.tasks.core.scores import (
+    POOR_OUTPUT_DB,
+    POOR_PART_DB,
+    RUINED_DB,
+    Measure,
+    PartScore,
+    Scores,
+)
 from calispan.tasks.support.errors import CalispanError
 
 _ROUNDING = 1e-9  # So that 1 sample in 100 is a drop of 0.01.
@@ -20,17 +27,39 @@ class Goal:
     extra_db: float = 0.0
     ruin_only: bool = False
     """Whether the only bar is that of ruin."""
+    min_metric: float | None = None
+    """The worst that the metric may be, which for an error rate is its highest."""
 
     def __post_init__(self) -> None:
         if self.min_sqnr is not None and not abs(self.min_sqnr) <= 300:
             raise CalispanError(f"min_sqnr must be decibels, such as 20, not {self.min_sqnr}.")
         if self.max_drop is not None and not 0 <= self.max_drop < math.inf:
             raise CalispanError(f"max_drop must be 0 or more, such as 0.01, not {self.max_drop}.")
+        if self.min_metric is not None and not math.isfinite(self.min_metric):
+            raise CalispanError(f"min_metric must be a number, such as 0.9, not {self.min_metric}.")
+
+    @property
+    def metric_flag(self) -> str:
+        """That of a bar for the metric, or "" if there is none."""
+        if self.max_drop is not None:
+            return "--max-drop"
+        return "" if self.min_metric is None else "--min-metric"
+
+    def without_metric(self) -> "Goal":
+        return replace(self, max_drop=None, min_metric=None)
+
+    def allowed_drop(self, metric: Measure) -> float:
+        floor = (
+            math.inf
+            if self.min_metric is None
+            else metric.lead(metric.float_model, self.min_metric)
+        )
+        return floor if self.max_drop is None else min(self.max_drop, floor)
 
     @property
     def asks_more(self) -> bool:
         """Whether the user set a bar of their own."""
-        return self.min_sqnr is not None or self.max_drop is not None
+        return self.min_sqnr is not None or bool(self.metric_flag)
 
     def bar(self, part: PartScore) -> float:
         """In decibels, without any margin."""
@@ -44,7 +73,7 @@ class Goal:
         if self.min_sqnr is not None:
             lowest = min(RUINED_DB, self.min_sqnr)
             return min(POOR_PART_DB, max(self.min_sqnr - (POOR_OUTPUT_DB - POOR_PART_DB), lowest))
-        if self.ruin_only or self.max_drop is not None:
+        if self.ruin_only or self.metric_flag:
             return RUINED_DB
         return POOR_OUTPUT_DB if is_output else POOR_PART_DB
 
@@ -63,13 +92,18 @@ class Goal:
         low = sorted((part for part in scores.parts if self.slack(part) < 0), key=self.slack)
         found = list(map(self._in_words, low))
         metric = scores.metric
-        if metric and self.max_drop is not None:
+        if metric and self.metric_flag:
             margin = metric.error * self.errors / 2
-            if not metric.drop + margin <= self.max_drop + _ROUNDING:
-                doubt = f" give or take {metric.error:.2g}" if margin else ""
+            doubt = f" give or take {metric.error:.2g}" if margin else ""
+            if self.max_drop is not None and not metric.drop + margin <= self.max_drop + _ROUNDING:
                 found.append(
                     f"{metric.name} drops by {metric.drop:.4g}{doubt}, "
                     f"not at most {self.max_drop:g}"
+                )
+            bar, side = self.min_metric, "most" if metric.lower_is_better else "least"
+            if bar is not None and not metric.lead(metric.quantized, bar) >= margin - _ROUNDING:
+                found.append(
+                    f"{metric.name} is {metric.quantized:.4g}{doubt}, not at {side} {bar:g}"
                 )
         return found
 
@@ -82,8 +116,8 @@ class Goal:
             found.append("the float model gives only zeros or NaN on this data")
         elif self.min_sqnr is not None and all(x.agreement is not None for x in scores.parts):
             found.append("--min-sqnr measures nothing, since every output holds whole numbers")
-        if self.max_drop is not None and scores.metric and scores.metric.flaw:
-            found.append(f"--max-drop measures nothing, since {scores.metric.flaw}")
+        if self.metric_flag and scores.metric and scores.metric.flaw:
+            found.append(f"{self.metric_flag} measures nothing, since {scores.metric.flaw}")
         return found
 
     def _margin(self, part: PartScore) -> float:

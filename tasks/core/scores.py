@@ -54,7 +54,7 @@ class PartScore(NamedTuple):
 
 
 class Measure(NamedTuple):
-    """The mean of the user's own measure, such as accuracy, for both models."""
+    """The user's own measure, such as accuracy, for both models."""
 
     name: str
     float_model: float
@@ -64,10 +64,15 @@ class Measure(NamedTuple):
     is_binary: bool = False
     flaw: str = ""
     """Why it cannot tell a good model from a bad one, if it cannot."""
+    lower_is_better: bool = False
 
     @property
     def drop(self) -> float:
-        return self.float_model - self.quantized
+        """How much worse the quantized model is."""
+        return self.lead(self.float_model, self.quantized)
+
+    def lead(self, value: float, other: float) -> float:
+        return other - value if self.lower_is_better else value - other
 
     def __str__(self) -> str:
         return f"{self.name} {self.quantized:.4g} (float: {self.float_model:.4g})"

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -12,66 +11,59 @@ from calispan.tasks.backends import open_session, with_content
 from calispan.tasks.backends.protocol import Probes
 from calispan.tasks.datasets.conform import adapt
 from calispan.tasks.datasets.source import Sample, Shapes, Source
+from calispan.tasks.datasets.wrapping import SAME_SHARE, Wrapping
 from calispan.tasks.graph.tensors import InputSpec
 from calispan.tasks.models.model import Model
 from calispan.tasks.support.errors import CalispanError
 
-# Float arithmetic in another order differs by far less than this share of the largest value.
-_SAME = 1e-2
-
 
 @dataclass(frozen=True, eq=False)
-class Unbatched(Source):
+class Unbatched(Wrapping):
     label: str
     count: int
     inputs: tuple[InputSpec, ...]
-    batches: Source
+    inner: Source
     sizes: NDArray[np.int64]
     """How many samples each of its items holds, or 0 for one that is a sample as it is."""
     specs: tuple[InputSpec, ...]
 
     @property
     def names(self) -> Collection[str]:
-        return self.batches.names
+        return self.inner.names
 
     @property
     def extras(self) -> tuple[InputSpec, ...]:
-        return tuple(replace(x, shape=x.shape[bool(self.sizes[0]) :]) for x in self.batches.extras)
+        return tuple(replace(x, shape=x.shape[bool(self.sizes[0]) :]) for x in self.inner.extras)
+
+    @property
+    def stream_starts(self) -> Sequence[int]:
+        return list(np.append(0, np.maximum(self.sizes, 1).cumsum()[:-1]).tolist())
+
+    def items_of(self, samples: Sequence[int]) -> Sequence[int]:
+        return self.inner.items_of(self._places(samples)[0].tolist())
 
     def read(self, samples: Sequence[int]) -> Iterator[Sample]:
-        for (tensors, file), row in self._rows(samples, self.batches.read):
+        for (tensors, file, _), row in self._rows(samples, self.inner.read):
             yield Sample(
                 [adapt(x[row], spec) for x, spec in zip(tensors, self.specs, strict=True)], file
             )
 
     def read_extra(self, name: str, samples: Sequence[int]) -> Iterator[NDArray[Any]]:
-        found = self._rows(samples, lambda items: self.batches.read_extra(name, items))
+        found = self._rows(samples, lambda items: self.inner.read_extra(name, items))
         return (values[row] if values.ndim else values for values, row in found)
 
     def check_complete(self, samples: Sequence[int]) -> None:
-        self.batches.check_complete(np.unique(self._places(samples)[0]).tolist())
+        self.inner.check_complete(np.unique(self._places(samples)[0]).tolist())
 
     def fed(self, model: Model) -> Collection[str]:
         return [spec.name for spec in self.specs]
-
-    def paths(self) -> Iterator[Path]:
-        return self.batches.paths()
-
-    def fingerprint(self) -> str:
-        return self.batches.fingerprint()
-
-    def lasting_fingerprint(self) -> str:
-        return self.batches.lasting_fingerprint()
-
-    def stamp(self) -> str:
-        return self.batches.stamp()
 
     def for_model(self, model: Model | None, first: int = 0) -> Self:
         return replace(self, specs=model.inputs) if model else self
 
     def narrow(self, samples: Sequence[int]) -> Self:
         items = np.unique(self._places(samples)[0]).tolist()
-        return replace(self, batches=self.batches.narrow(items))
+        return replace(self, inner=self.inner.narrow(items))
 
     def _places(self, samples: Sequence[int]) -> tuple[NDArray[Any], NDArray[Any]]:
         """Each sample's item, and its row there."""
@@ -96,16 +88,18 @@ def unbatched(source: Source, model: Model | None, any_sizes: bool) -> Source:
     """
     if not model or source.raw or source.preprocessing or isinstance(source, Unbatched):
         return source
-    specs = model.inputs
+    specs = model.for_data.inputs
     first = source.shapes(source.sizes_to_see)
     item = next((i for i, shapes in enumerate(first) if _batch_size(shapes, specs)), None)
     if item is None:
         return source
     fits = all(spec.accepts(shape) for spec, shape in zip(specs, first[item], strict=True))
-    if fits and not _takes_batches(model, source, item):
+    if fits and not (_takes_steps if model.feedback else _takes_batches)(model, source, item):
         return source
     sizes = np.array([_batch_size(shapes, specs) for shapes in source.shapes(source.count)])
-    if not any_sizes and (sizes[-1] > sizes[0] or (sizes[:-1] != sizes[0]).any()):
+    if not (any_sizes or model.streams) and (
+        sizes[-1] > sizes[0] or (sizes[:-1] != sizes[0]).any()
+    ):
         return source
     inputs = tuple(replace(x, shape=x.shape[bool(sizes[0]) :]) for x in source.inputs)
     return Unbatched(source.label, int(np.maximum(sizes, 1).sum()), inputs, source, sizes, specs)
@@ -133,7 +127,7 @@ def _batch_size(shapes: Shapes, specs: Sequence[InputSpec]) -> int:
 
 def _takes_batches(model: Model, source: Source, item: int) -> bool:
     """A first axis of any length may also be time. It is a batch if rows give the same alone."""
-    if model.stateful:
+    if model.keeps_state:
         return False
     try:
         (batch,), session = source.read([item]), open_session(with_content(model), Probes())
@@ -147,10 +141,25 @@ def _takes_batches(model: Model, source: Source, item: int) -> bool:
     return all(_agree(size, *outputs) for outputs in zip(*found, strict=True))
 
 
+def _takes_steps(model: Model, source: Source, item: int) -> bool:
+    """Whether its rows are a stream's steps. A model that takes them as time gives one state."""
+    try:
+        (rows,), session = source.read([item]), open_session(with_content(model), Probes())
+        tensors = list(rows.tensors)
+        for place in sorted(place for _, place in model.feedback):
+            tensors.insert(
+                place, np.zeros(model.inputs[place].unit_shape, model.inputs[place].dtype)
+            )
+        session.run(tensors)
+    except (RuntimeError, ValueError, CalispanError):
+        return True
+    return any(session.outputs()[x].shape != tensors[y].shape for x, y in model.feedback)
+
+
 def _agree(size: int, together: NDArray[Any], first: NDArray[Any], last: NDArray[Any]) -> bool:
     if together.shape[:1] != (size,) or not first.size == last.size == together.size // size:
         return False
     wanted = np.stack([together[0], together[-1]]).astype(float).ravel()
     alone = np.concatenate([first.ravel(), last.ravel()])
     largest = np.abs(wanted[np.isfinite(wanted)]).max(initial=0)
-    return bool(np.allclose(wanted, alone, 0, _SAME * largest, equal_nan=True))
+    return bool(np.allclose(wanted, alone, 0, SAME_SHARE * largest, equal_nan=True))

@@ -1,10 +1,12 @@
 """Dataset: where the samples are, and how to load them as a model needs them."""
 
 import hashlib
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +18,7 @@ from calispan.tasks.datasets.batches import unbatched
 from calispan.tasks.datasets.conform import MismatchError, check_typed, decode_raw
 from calispan.tasks.datasets.groups import Grouped, fixed_batch, for_one_row, grouped
 from calispan.tasks.datasets.images import ImageDecoder
+from calispan.tasks.datasets.labels import ColumnLabels, FolderLabels
 from calispan.tasks.datasets.python_data import ItemSource
 from calispan.tasks.datasets.source import Sample, Source
 from calispan.tasks.graph.tensors import InputSpec
@@ -50,6 +53,11 @@ class Dataset:
     """The path and flags that give a command this source. Empty for data that is only in Python."""
     stream: Sequence[int] = ()
     """For a model that keeps state, the samples that run in turn. `samples` are among them."""
+    fed_back: tuple[tuple[int, InputSpec], ...] = ()
+    """The model's inputs that its outputs feed, by their places. Samples have zeros there."""
+    labels: ColumnLabels | FolderLabels | None = None
+    home: Path | None = None
+    """The folder of the Hugging Face processor or tokenizer that goes with it."""
 
     def __len__(self) -> int:
         return len(self.samples)
@@ -82,7 +90,8 @@ class Dataset:
             (stored,) = self.source.read([sample])
             return np.frombuffer(stored.tensors[input].tobytes(), np.uint8)
         (loaded,) = self.chunk([sample]).load()
-        return loaded.tensors[input]
+        fed = dict(self.fed_back)
+        return [x for place, x in enumerate(loaded.tensors) if place not in fed][input]
 
     def __repr__(self) -> str:
         kind = "raw sample" if self.raw else "sample"
@@ -119,15 +128,18 @@ class Dataset:
         return None
 
     def _as_it_is(self, model: Model | None) -> "Dataset":
+        fed = sorted(place for _, place in model.feedback) if model else []
+        fed_back = tuple((place, model.inputs[place]) for place in fed) if model else ()
+        whole, model = model, model and model.for_data
         source = self._fitted(model)
         if not isinstance(source, Grouped) and (
             source.inputs != self.source.inputs or not self.model_inputs
         ):
-            source = unbatched(source, model, isinstance(source, ItemSource))
+            source = unbatched(source, whole, isinstance(source, ItemSource))
         if source.count != self.source.count:  # Batches were split into samples.
             if len(self) != self.source.count:
                 raise CalispanError(f"{source.label}: holds batches. Open it with its model.")
-            return replace(self, source=source, samples=range(source.count))._as_it_is(model)
+            return replace(self, source=source, samples=range(source.count))._as_it_is(whole)
         if model is None:
             return replace(self, source=source)
         if len(source.inputs) != len(model.inputs):
@@ -137,7 +149,7 @@ class Dataset:
             )
         stream = (self.stream or self.samples) if model.streams else ()
         fitted = {"model_inputs": model.inputs, "model_label": model.label, "stream": stream}
-        return replace(self, source=source, **fitted)  # type: ignore[arg-type]
+        return replace(self, source=source, fed_back=fed_back, **fitted)  # type: ignore[arg-type]
 
     def _fitted(self, model: Model | None) -> Source:
         for sample in self.samples[: self.skip_bad]:
@@ -147,9 +159,33 @@ class Dataset:
 
     def chunk(self, samples: Sequence[int]) -> "Dataset":
         """The part that one task needs."""
-        stream = self.stream[: bisect_right(self.stream, samples[-1])] if self.stream else ()
+        stream = self._leading_to(samples)
         source = self.source.narrow(stream or samples)
-        return replace(self, source=source, samples=samples, skipped=(), stream=stream)
+        return replace(self, source=source, samples=samples, skipped=(), stream=stream, labels=None)
+
+    def streams_of(self, samples: Sequence[int] | NDArray[Any]) -> NDArray[np.intp]:
+        """The number of each sample's stream."""
+        return np.searchsorted(self._stream_starts, samples, "right") - 1
+
+    @property
+    def stream_length(self) -> int:
+        """How many of its samples a stream has on average, or 0 if the model keeps no state."""
+        return (self.stream and -(-len(self) // len(set(self.streams_of(self.samples))))) or 0
+
+    @cached_property
+    def _stream_starts(self) -> NDArray[np.int64]:
+        return np.asarray(self.source.stream_starts, np.int64)
+
+    def _leading_to(self, samples: Sequence[int]) -> Sequence[int]:
+        """These samples, and all that come before one of them in its stream."""
+        if not self.stream:
+            return ()
+        lasts = dict(zip(self.streams_of(samples).tolist(), samples, strict=True))
+        places = (
+            (bisect_left(self.stream, self._stream_starts[x]), bisect_right(self.stream, last))
+            for x, last in lasts.items()
+        )
+        return tuple(sample for start, stop in places for sample in self.stream[start:stop])
 
     @property
     def preprocessing(self) -> str:
@@ -185,9 +221,13 @@ class Dataset:
 
     def in_order(self) -> Iterator[tuple[int, Sample, bool]]:
         """What a model must run, each with its index and whether it is one of `samples`."""
-        every = self.stream[: bisect_right(self.stream, self.samples[-1])] or self.samples
+        every = self._leading_to(self.samples) or self.samples
         own = set(self.samples) if self.stream else None
+        firsts = (
+            set(np.asarray(every)[np.diff(self.streams_of(every), prepend=-1) > 0]) if own else ()
+        )
         for index, sample in zip(every, replace(self, samples=every).load(), strict=True):
+            sample = sample._replace(starts=True) if index in firsts else sample
             yield index, sample, own is None or index in own
 
     def load(self) -> Iterator[Sample]:
@@ -240,6 +280,8 @@ class Dataset:
                     f"{error.found}, but {judge} {error.wanted}. {error.remedy}"
                 ) from None
             tensors.append(tensor)
+        for place, spec in self.fed_back:
+            tensors.insert(place, np.zeros(spec.unit_shape, spec.dtype))
         return Sample(tensors, sample.file)
 
 

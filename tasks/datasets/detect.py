@@ -1,23 +1,16 @@
 """Find out which kind of source a path or a Python value is."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import h5py
 import numpy as np
 
-from calispan.tasks.datasets import images
+from calispan.tasks.datasets import audio, images
 from calispan.tasks.datasets.arrays import ArraySource
-from calispan.tasks.datasets.files import (
-    Decoder,
-    FileSource,
-    NumpyDecoder,
-    RawDecoder,
-    Record,
-)
-from calispan.tasks.datasets.images import ImageDecoder, Preprocessing
 from calispan.tasks.datasets.listings import list_folder, read_list
+from calispan.tasks.datasets.media import RAW_SUFFIXES, Media, ending, open_files
 from calispan.tasks.datasets.numpy_files import npy_header, npz_headers
 from calispan.tasks.datasets.one_hdf5 import open_one_hdf5
 from calispan.tasks.datasets.source import DEFAULT_GROUP, Source
@@ -31,11 +24,10 @@ from calispan.tasks.formats.zarr_io import is_zarr, zarr_errors
 from calispan.tasks.storage.paths import as_path, for_zarr, is_folder, is_path
 from calispan.tasks.support.errors import CalispanError, file_errors, listing, log, plural
 
-_RAW_SUFFIXES = (".bin", ".raw", ".data", ".dat")
 _RIVAL_SHARE = 0.25
 
 
-def open_source(data: Any, group: str, preprocessing: Preprocessing | None, sparse: bool) -> Source:
+def open_source(data: Any, group: str, media: Media, sparse: bool) -> Source:
     """The source, not yet fitted to a model."""
     if not is_path(data):
         check_no_group("Data in memory", group)
@@ -44,7 +36,7 @@ def open_source(data: Any, group: str, preprocessing: Preprocessing | None, spar
     suffix = path.suffix.lower()
     with file_errors(path):
         if is_folder(path):
-            return _zarr(path, group, sparse) if is_zarr(path) else _folder(path, preprocessing)
+            return _zarr(path, group, sparse) if is_zarr(path) else _folder(path, media)
         path.stat()
     if suffix in hdf5.SUFFIXES or hdf5.is_hdf5(path):
         return _hdf5(path, group, sparse)
@@ -59,12 +51,14 @@ def open_source(data: Any, group: str, preprocessing: Preprocessing | None, spar
         return ArraySource(
             str(path), members if group == DEFAULT_GROUP else {group: members[group]}
         )
-    if suffix in images.SUFFIXES:
-        records: list[Record] = [(path.name,)]
-        return FileSource(
-            str(path), path.absolute().parent, records, 1, _decoder(records, preprocessing)
-        )
-    return _list(path, preprocessing)
+    if suffix in (*images.SUFFIXES, *audio.SUFFIXES):
+        return open_files(str(path), path.absolute().parent, [(path.name,)], media)
+    return open_files(str(path), *read_list(path), media, path.absolute())
+
+
+def holds_arrays(path: Path) -> bool:
+    """Whether it is one of the formats that are read as they are."""
+    return path.suffix.lower() in (*hdf5.SUFFIXES, ".npy", ".npz", ".zarr")
 
 
 def check_no_group(label: object, group: str) -> None:
@@ -127,16 +121,17 @@ def _zarr(path: Path, group: str, sparse: bool) -> Source:
     return ArraySource(str(path), arrays, sparse=sparse)
 
 
-def _folder(path: Path, preprocessing: Preprocessing | None) -> Source:
-    """Images from the whole tree, else .npy or raw files from the folder itself."""
+def _folder(path: Path, media: Media) -> Source:
+    """Images or recordings from the whole tree, else .npy or raw files from the folder itself."""
     names = list_folder(path)
     own = [name for name in names if "/" not in name]
     kinds = {
-        "images": _ending(names, images.SUFFIXES),
-        ".npy files": _ending(own, (".npy",)),
-        "raw files": _ending(own, _RAW_SUFFIXES),
+        "images": ending(names, images.SUFFIXES),
+        "recordings": ending(names, audio.SUFFIXES),
+        ".npy files": ending(own, (".npy",)),
+        "raw files": ending(own, RAW_SUFFIXES),
     }
-    (kind, most), (rival, next_most), _ = sorted(kinds.items(), key=lambda item: -len(item[1]))
+    (kind, most), (rival, next_most), *_ = sorted(kinds.items(), key=lambda item: -len(item[1]))
     # One file of another kind may be the labels, or a preview.
     if next_most and len(next_most) >= min(len(most), max(2, _RIVAL_SHARE * len(most))):
         raise CalispanError(
@@ -145,29 +140,10 @@ def _folder(path: Path, preprocessing: Preprocessing | None) -> Source:
         )
     chosen = most if most and kind != "raw files" else own
     if not chosen:
-        raise CalispanError(f"{path}: holds no samples. Expected images, .npy files or raw files.")
+        raise CalispanError(
+            f"{path}: holds no samples. Expected images, recordings, .npy files or raw files."
+        )
     if len(chosen) < len(names):
         others = sorted(set(names) - set(chosen))
         log.info(f"{path}: ignoring {plural(len(others), 'other file')}: {listing(others, 3)}.")
-    records: list[Record] = [(name,) for name in chosen]
-    return FileSource(
-        str(path), path.absolute(), records, len(records), _decoder(records, preprocessing)
-    )
-
-
-def _list(path: Path, preprocessing: Preprocessing | None) -> Source:
-    folder, records = read_list(path)
-    decoder = _decoder(records, preprocessing)
-    return FileSource(str(path), folder, records, len(records), decoder, path.absolute())
-
-
-def _decoder(records: Sequence[Record], preprocessing: Preprocessing | None) -> Decoder:
-    names = [name for record in records for name in record]
-    if len(_ending(names, images.SUFFIXES)) == len(names) == len(records):
-        preprocessing = preprocessing or Preprocessing()
-        return ImageDecoder(preprocessing, preprocessing.layout or "nhwc")
-    return NumpyDecoder() if len(_ending(names, (".npy",))) == len(names) else RawDecoder()
-
-
-def _ending(names: Sequence[str], suffixes: tuple[str, ...]) -> list[str]:
-    return [name for name in names if name.lower().endswith(suffixes)]
+    return open_files(str(path), path.absolute(), [(name,) for name in chosen], media)

@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -11,44 +10,42 @@ from numpy.typing import NDArray
 from calispan.tasks.backends import open_session, with_content
 from calispan.tasks.backends.protocol import Probes
 from calispan.tasks.datasets.source import Sample, Source
+from calispan.tasks.datasets.wrapping import SAME_SHARE, Wrapping
 from calispan.tasks.graph.tensors import InputSpec
 from calispan.tasks.models.model import Model
 from calispan.tasks.support.errors import BadSampleError
 
-# Float arithmetic in another order differs by far less than this share of the largest value.
-_SAME = 1e-2
-
 
 @dataclass(frozen=True, eq=False)
-class Grouped(Source):
+class Grouped(Wrapping):
     """Each of its samples is one batch. The last one is filled up from the start."""
 
     label: str
     count: int
     inputs: tuple[InputSpec, ...]
-    rows: Source
+    inner: Source
     size: int
 
     @property
     def names(self) -> Collection[str]:
-        return self.rows.names
+        return self.inner.names
 
     @property
     def preprocessing(self) -> str:
-        return self.rows.preprocessing
+        return self.inner.preprocessing
 
     @property
     def decoder(self) -> Any:
-        return getattr(self.rows, "decoder", "")
+        return getattr(self.inner, "decoder", "")
 
     def rows_of(self, samples: Sequence[int]) -> NDArray[np.int64]:
         """Samples by the places of their rows."""
         starts = np.asarray(samples, np.int64)[:, np.newaxis] * self.size
-        return (starts + np.arange(self.size)) % self.rows.count
+        return (starts + np.arange(self.size)) % self.inner.count
 
     def read(self, samples: Sequence[int]) -> Iterator[Sample]:
         for places in self.rows_of(samples).tolist():
-            found = dict(zip(wanted := sorted(set(places)), self.rows.read(wanted), strict=True))
+            found = dict(zip(wanted := sorted(set(places)), self.inner.read(wanted), strict=True))
             rows = [found[place] for place in places]
             for place, row in found.items():
                 if (shapes := _shapes(row)) != _shapes(rows[0]):
@@ -63,33 +60,18 @@ class Grouped(Source):
             yield Sample(tensors, rows[0].file)
 
     def check_complete(self, samples: Sequence[int]) -> None:
-        self.rows.check_complete(np.unique(self.rows_of(samples)).tolist())
+        self.inner.check_complete(np.unique(self.rows_of(samples)).tolist())
 
     def fed(self, model: Model) -> Collection[str]:
         return [spec.name for spec in self.inputs]
 
-    def paths(self) -> Iterator[Path]:
-        return self.rows.paths()
-
-    def shared_paths(self) -> Iterator[Path]:
-        return self.rows.shared_paths()
-
-    def fingerprint(self) -> str:
-        return self.rows.fingerprint()
-
-    def lasting_fingerprint(self) -> str:
-        return self.rows.lasting_fingerprint()
-
-    def stamp(self) -> str:
-        return self.rows.stamp()
-
     def narrow(self, samples: Sequence[int]) -> Self:
-        return replace(self, rows=self.rows.narrow(np.unique(self.rows_of(samples)).tolist()))
+        return replace(self, inner=self.inner.narrow(np.unique(self.rows_of(samples)).tolist()))
 
 
 def fixed_batch(model: Model | None) -> int:
     """The length of its first input's first axis, if that could be a batch of several."""
-    shape = model.inputs[0].shape if model and model.inputs and not model.stateful else ()
+    shape = model.inputs[0].shape if model and model.inputs and not model.keeps_state else ()
     return size if len(shape) > 1 and (size := shape[0] or 0) > 1 else 0
 
 
@@ -115,7 +97,7 @@ def grouped(rows: Source, model: Model) -> Grouped | None:
         if mixed.shape != alike.shape or not mixed.ndim or len(mixed) % size:
             return None
         mixed, alike = (np.nan_to_num(x.reshape(size, -1).astype(float)) for x in (mixed, alike))
-        if not np.allclose(alike, mixed[-1], 0, _SAME * np.abs(mixed).max(initial=0)):
+        if not np.allclose(alike, mixed[-1], 0, SAME_SHARE * np.abs(mixed).max(initial=0)):
             return None
     return source
 

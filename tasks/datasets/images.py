@@ -110,24 +110,7 @@ class ImageDecoder:
         return [np.ascontiguousarray(pixels[np.newaxis] if self.batch_axis else pixels, self.dtype)]
 
     def _pixels(self, path: Path) -> NDArray[Any]:
-        from PIL import Image, ImageOps, UnidentifiedImageError
-
-        with io.BytesIO(path.read_bytes()) as file:
-            try:
-                stored = Image.open(file)
-                white, image = _deep_white(stored), ImageOps.exif_transpose(stored)
-                if white:  # Pillow would clip these, not scale them.
-                    levels = np.asarray(image) / (white / 255)
-                    if getattr(stored, "tag_v2", {}).get(_TIFF_PHOTOMETRIC) == _WHITE_IS_ZERO:
-                        levels = 255 - levels  # Pillow does that only up to 8 bits.
-                    image = Image.fromarray(levels.round().clip(0, 255).astype(np.uint8))
-                if image.mode == "P":
-                    image = image.convert("RGBA")
-                image = image.convert("RGB" if self.colours == 3 else "L")
-            except UnidentifiedImageError as error:
-                raise UndecodableError("cannot decode the image (its format is unknown)") from error
-            except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-                raise UndecodableError(f"cannot decode the image ({error})") from error
+        image = decoded(path, self.colours)
         options = self.options
         if options.resize_to:
             return resized_then_cropped(image, options.resize_to, self.size, options.interpolation)
@@ -220,6 +203,28 @@ class ImageDecoder:
             f"{self.layout.upper()}, (pixel - {mean}) / {std}, giving {self.dtype} "
             f"from {low:.4g} to {high:.4g}"
         )
+
+
+def decoded(path: Path, colours: int) -> Any:
+    """A Pillow image of 8 bits, turned upright."""
+    from PIL import Image, ImageOps, UnidentifiedImageError
+
+    with io.BytesIO(path.read_bytes()) as file:
+        try:
+            stored = Image.open(file)
+            white, image = _deep_white(stored), ImageOps.exif_transpose(stored)
+            if white:  # Pillow would clip these, not scale them.
+                levels = np.asarray(image) / (white / 255)
+                if getattr(stored, "tag_v2", {}).get(_TIFF_PHOTOMETRIC) == _WHITE_IS_ZERO:
+                    levels = 255 - levels  # Pillow does that only up to 8 bits.
+                image = Image.fromarray(levels.round().clip(0, 255).astype(np.uint8))
+            if image.mode == "P":
+                image = image.convert("RGBA")
+            return image.convert("RGB" if colours == 3 else "L")
+        except UnidentifiedImageError as error:
+            raise UndecodableError("cannot decode the image (its format is unknown)") from error
+        except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+            raise UndecodableError(f"cannot decode the image ({error})") from error
 
 
 def _numbers(values: NDArray[Any]) -> str:

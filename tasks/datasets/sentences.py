@@ -14,10 +14,10 @@ import numpy as np
 
 from calispan.tasks.datasets.listings import read_lines
 from calispan.tasks.datasets.source import BY_CONTENT, Sample, Source
-from calispan.tasks.datasets.tokenizing import Tokenizing, open_tokenizer
+from calispan.tasks.datasets.tokenizing import Tokenizing
 from calispan.tasks.graph.tensors import InputSpec
 from calispan.tasks.models.model import Model
-from calispan.tasks.support.errors import BadSampleError, CalispanError, at_least, listing, one_line
+from calispan.tasks.support.errors import BadSampleError, CalispanError, listing, one_line
 
 # What an input holds, by its whole name. A mere part of a name says nothing: "hidden" has "id".
 _ROLES = {
@@ -29,7 +29,6 @@ _ROLES = {
 }
 _DECORATION = re.compile(r"^serving_default_|([:._]\d+)+$")
 _USUAL_INPUTS = ("input_ids", "attention_mask", "token_type_ids")
-_TABLES = (".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".parquet", ".xlsx")
 _LINES_TO_SEE, _NEARLY_ALL = 200, 0.9
 
 
@@ -55,17 +54,20 @@ class SentenceSource(Source):
 
     def read(self, samples: Sequence[int]) -> Iterator[Sample]:
         roles = _roles(self.inputs)
-        for sample in samples:
-            line, text = self.sentences[sample]
+        for place, texts in self.texts(samples):
             try:
-                values = self.decoder(text)
+                values = self.decoder(*texts)
             except Exception as error:  # It has no class of its own.
-                raise BadSampleError(f"{self.label}: line {line}: {one_line(error)}.") from error
+                raise BadSampleError(f"{self.label}: {place}: {one_line(error)}.") from error
             tensors = [
                 np.array(values[role], spec.dtype, ndmin=len(spec.shape))
                 for role, spec in zip(roles, self.inputs, strict=True)
             ]
-            yield Sample(tensors, f"line {line}")
+            yield Sample(tensors, place)
+
+    def texts(self, samples: Sequence[int]) -> Iterator[tuple[str, Sequence[str]]]:
+        """Each sample's place in words, and its text."""
+        return ((f"line {line}", [text]) for line, text in (self.sentences[x] for x in samples))
 
     def fed(self, model: Model) -> Collection[str]:
         return [spec.name for spec in model.optional_inputs if _role(spec.name)]
@@ -118,20 +120,17 @@ class SentenceSource(Source):
         return ""  # The file was read once.
 
 
-def open_sentences(path: Path, tokenizer: Path, max_length: int | None) -> SentenceSource:
-    at_least(1, max_length=max_length)
-    decoder, is_table = open_tokenizer(tokenizer, max_length), path.suffix.lower() in _TABLES
+def open_sentences(path: Path, decoder: Tokenizing) -> SentenceSource:
     try:
-        lines = [] if is_table else read_lines(path)
+        lines = read_lines(path)
     except UnicodeError:
         raise CalispanError(
             f"{path}: not UTF-8 text. Save it so, with one sentence a line."
         ) from None
-    if is_table or _is_table([text for _, text in lines[:_LINES_TO_SEE]]):
+    if _is_table([text for _, text in lines[:_LINES_TO_SEE]]):
         raise CalispanError(
             f"{path}: is a table, whose keys and separators would be tokenized as if they were "
-            "text. Save its sentences as a .txt file, one on each line. For pairs of sentences, "
-            "give the tokenizer's arrays as an .npz file."
+            "text. Give --column NAME, and name a file of JSON records .jsonl."
         )
     if not lines:
         raise CalispanError(f"{path}: holds no sentences. Put one on each line.")

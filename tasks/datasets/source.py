@@ -31,6 +31,8 @@ class Sample(NamedTuple):
 
     tensors: list[NDArray[Any]]
     file: str = ""
+    starts: bool = False
+    """Whether it is the first of a stream."""
 
 
 class Source:
@@ -65,6 +67,15 @@ class Source:
     def read(self, samples: Sequence[int]) -> Iterator[Sample]:
         """Yield these samples, in native byte order. The indices rise."""
         raise NotImplementedError
+
+    @property
+    def stream_starts(self) -> Sequence[int]:
+        """The first sample of each file or item that holds several. If none does, just 0."""
+        return (0,)
+
+    def items_of(self, samples: Sequence[int]) -> Sequence[int]:
+        """The file or the row that each sample comes from."""
+        return samples
 
     @property
     def sizes_to_see(self) -> int:

@@ -10,7 +10,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from calispan.tasks.storage.paths import is_folder, read_optional, read_small
+from calispan.tasks.frontends.hub import read_settings
+from calispan.tasks.frontends.processors import TEXT, load_processor
+from calispan.tasks.storage.paths import is_folder, read_small
 from calispan.tasks.support.errors import CalispanError, file_errors, one_line, require
 
 _PAD_TOKENS = ("[PAD]", "<pad>", "<PAD>", "<|pad|>")
@@ -38,10 +40,10 @@ class Tokenizing:
     def length(self) -> int | None:
         return self.max_length or self.stored_length
 
-    def __call__(self, text: str) -> dict[str, NDArray[Any]]:
-        """Everything that a model may take for one sentence."""
+    def __call__(self, *texts: str) -> dict[str, NDArray[Any]]:
+        """Everything that a model may take for one sentence, or for a pair."""
         tokenizer, special = compiled(self.definition, self.length, self.cut_side)
-        found = tokenizer.encode(text)
+        found = tokenizer.encode(*texts)
         room = (self.length or 0) - len(found.ids) if self.pads else 0
         sides = (room, 0) if self.pad_side == "left" else (0, room)
 
@@ -60,12 +62,32 @@ class Tokenizing:
         }
 
 
+def own_tokenizer(folder: Path, max_length: int | None) -> Tokenizing:
+    """As transformers builds it, which also takes older files and the configuration's word."""
+    tokenizer, model = (
+        load_processor(folder, TEXT, "the tokenizer"),
+        read_settings(folder / "config.json"),
+    )
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise CalispanError(
+            f"{type(tokenizer).__name__} has no tokenizer.json form. Give its arrays instead."
+        )
+    settings = {x: getattr(tokenizer, x) for x in ("pad_token", "padding_side", "truncation_side")}
+    positions = model.get("max_position_embeddings") or model.get("n_positions") or _LONGEST
+    is_roberta = any(word in model.get("model_type", "") for word in _LIKE_ROBERTA)
+    settings["model_max_length"] = min(tokenizer.model_max_length, positions - 2 * is_roberta)
+    document = {**json.loads(tokenizer.backend_tokenizer.to_str()), "truncation": None}
+    return _tokenizing(json.dumps(document), settings, model.get("model_type"), max_length)
+
+
 def open_tokenizer(path: Path, max_length: int | None) -> Tokenizing:
     with file_errors(path):
         path = path / "tokenizer.json" if is_folder(path) else path
     definition = read_small(path, "a tokenizer").decode("utf-8-sig", "replace")
     require("tokenizers", "text")
-    settings, model = (_beside(path, name) for name in ("tokenizer_config.json", "config.json"))
+    settings, model = (
+        read_settings(path.with_name(name)) for name in ("tokenizer_config.json", "config.json")
+    )
     try:
         return _tokenizing(definition, settings, model.get("model_type"), max_length)
     except Exception as error:  # The library's own errors have no class.
@@ -100,15 +122,6 @@ def _tokenizing(
         (pad_id or 0) + 1 if like_roberta else 0,
         max_length,
     )
-
-
-def _beside(tokenizer: Path, name: str) -> dict[str, Any]:
-    try:
-        return dict(json.loads(read_optional(tokenizer.with_name(name)) or "{}"))
-    except (ValueError, TypeError, RecursionError) as error:
-        raise CalispanError(
-            f"{tokenizer.with_name(name)}: not a JSON object. Download it again."
-        ) from error
 
 
 @lru_cache(3)

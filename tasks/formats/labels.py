@@ -24,6 +24,8 @@ class Accuracy:
     label: str
     classes: NDArray[np.int64]
     """For each sample; or for each of its rows, where a model takes batches of a fixed size."""
+    threshold: float = 0.0
+    """Above which a single score means class 1."""
 
     def __call__(self, sample: int, outputs: list[NDArray[Any]]) -> float:
         rows = zip(self._rows(outputs[0]), np.ravel(self.classes[sample]), strict=True)
@@ -35,17 +37,22 @@ class Accuracy:
     def _is_right(self, sample: int, scores: NDArray[Any], wanted: int) -> float:
         if scores.size == 1 and scores.dtype.kind != "f":
             return float(scores.item() == wanted)
-        if scores.size < 2 or scores.size != max(scores.shape):
+        if not scores.size or scores.size != max(scores.shape, default=1):
             raise CalispanError(
                 f"{self.label}: labels need one score per class in the first output, but its "
                 f"shape is {scores.shape}. In Python, give metric= instead."
             )
-        if wanted >= scores.size:
+        if wanted >= (count := max(2, scores.size)):
             raise CalispanError(
                 f"{self.label}: sample {sample} has class {wanted}, but the model's classes are "
-                f"0 to {scores.size - 1}. Number them from 0."
+                f"0 to {count - 1}. Number them from 0."
             )
-        return float(scores.argmax() == wanted)
+        return float(self._picked(scores) == wanted)
+
+    def _picked(self, scores: NDArray[Any]) -> int:
+        if scores.size > 1:
+            return int(scores.argmax())
+        return int(scores.item() > self.threshold if scores.dtype.kind == "f" else scores.item())
 
     def by_chance(
         self, shares: Mapping[int, float], _sample: int, outputs: list[NDArray[Any]]
@@ -54,11 +61,11 @@ class Accuracy:
         scores = self._rows(outputs[0])[0]
         if len(shares) == 1:  # Then no order of the labels could be wrong.
             return 1 / max(2, scores.size)
-        return shares.get(int(scores.item() if scores.size == 1 else scores.argmax()), 0.0)
+        return shares.get(self._picked(scores), 0.0)
 
 
-def read_labels(labels: LabelsLike, samples: int, dataset: str) -> Accuracy:
-    """`samples` counts all that the dataset holds, chosen or not."""
+def read_labels(labels: LabelsLike, samples: int, dataset: str, whole: bool) -> NDArray[Any]:
+    """`samples` counts all that the dataset holds, chosen or not. Classes must be `whole`."""
     is_file = is_path(labels)
     label = str(labels) if is_file else "labels"
     values = _read(as_path(labels)) if is_file else np.asarray(labels)
@@ -66,6 +73,7 @@ def read_labels(labels: LabelsLike, samples: int, dataset: str) -> Accuracy:
         raise CalispanError(f"{label}: holds {values.dtype} {values.shape}. {_EXPECTED}")
     values = values.ravel().astype(float)
     odd = np.flatnonzero(~((values >= 0) & (values < 2**53) & (values == np.floor(values))))
+    odd = odd if whole else np.flatnonzero(~np.isfinite(values))
     if len(odd):
         raise CalispanError(f"{label}: sample {odd[0]} has class {values[odd[0]]:g}. {_EXPECTED}")
     if len(values) != samples:
@@ -73,7 +81,7 @@ def read_labels(labels: LabelsLike, samples: int, dataset: str) -> Accuracy:
             f"{label}: has {plural(len(values), 'label')}, but {dataset} has "
             f"{plural(samples, 'sample')}. Give one for each, also for those that are left out."
         )
-    return Accuracy(label, values.astype(np.int64))
+    return values
 
 
 def _read(path: Path) -> NDArray[Any]:

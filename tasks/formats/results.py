@@ -4,11 +4,11 @@ from os import PathLike
 from pathlib import Path
 from typing import Protocol
 
-from calispan.tasks.backends import ModelLike, load_model
 from calispan.tasks.core.runs import Runs, take_rows
 from calispan.tasks.core.stream import Stream, stream_of
 from calispan.tasks.formats import hdf5, minmax_hdf5, ommd, zarr_io, zarr_store, zarr_writing
 from calispan.tasks.formats.matching import name_tensors
+from calispan.tasks.frontends import ModelLike, load_model
 from calispan.tasks.storage.paths import as_path
 from calispan.tasks.support.errors import CalispanError, warn
 from calispan.tasks.support.python_terms import public

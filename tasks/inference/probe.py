@@ -28,6 +28,12 @@ class Probe:
         self._entry, self._is_flat = loaded.model.entry, not loaded.model.subgraphs
         self._probes = {self._entry: self._open(self._entry)}
 
+    def restart(self) -> None:
+        self._probes = {self._entry: self._open(self._entry)}
+
+    def outputs(self) -> list[Any]:
+        return self._probes[self._entry].last.outputs()
+
     def observe(self, inputs: Sequence[NDArray[Any]], sink: Sink) -> None:
         if self._is_flat:
             sink(self._probes[self._entry].observe(inputs))
@@ -61,7 +67,7 @@ class _SubgraphProbe:
         self._probes = Probes(
             exposed, bool(self._columns), shaped=shaped, subgraph=subgraph, calls=True
         )
-        if loaded.model.streams:  # A second run of a sample would move the state on twice.
+        if loaded.model.streams_inside:  # A second run of a sample would move the state on twice.
             every = frozenset(self._columns)
             self._probes = self._probes._replace(exposed=every, suspects=every)
         self._fast = self._exact = self._current = self.last = open_session(loaded, self._probes)

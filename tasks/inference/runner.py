@@ -10,9 +10,11 @@ from numpy.typing import NDArray
 from calispan.tasks.backends import runtime_for
 from calispan.tasks.backends.protocol import PLAINLY, Probes
 from calispan.tasks.datasets.dataset import Dataset
+from calispan.tasks.datasets.source import Sample
 from calispan.tasks.graph.tensors import InputSpec
 from calispan.tasks.inference.crash_isolation import check_survives
 from calispan.tasks.inference.sampling import as_array, running
+from calispan.tasks.inference.streams import Carrier
 from calispan.tasks.inference.viewer import Viewer
 from calispan.tasks.inference.workbench import Workbench
 from calispan.tasks.models.model import Model
@@ -49,16 +51,18 @@ class Runner:
         self._view = self._once("view", work=view)
         self.columns = self._view.columns
         self._viewer: Viewer | None = None
+        self._carrier = Carrier(reference)
 
-    def run(self, chunk: Dataset, sample: int, inputs: Sequence[NDArray[Any]]) -> Self:
+    def run(self, chunk: Dataset, index: int, sample: Sample) -> Self:
         check_not_stopped()
-        inputs = [inputs[position] for position in self._inputs]
+        given = self._carrier.inputs(sample, self)
+        inputs = [given[position] for position in self._inputs]
         if not self._viewer:
             if self._guarded and runtime_for(self._model.format).MAY_ABORT:
                 check = partial(check_survives, self._view.loaded, inputs, self._how)
                 self._once("survives", work=check)
             self._viewer = Viewer(self._view.loaded, self.columns.values(), self._how)
-        with running(self._model, chunk, sample, not self._guarded):
+        with running(self._model, chunk, index, not self._guarded):
             self._viewer.run(inputs)
         return self
 
@@ -68,6 +72,9 @@ class Runner:
         found = self._viewer.outputs()
         inner = (self.tensor(name).copy() if self.saw(name) else np.zeros(0) for name in more)
         return [*(as_array(found[position]) for position in self._outputs), *inner]
+
+    def restart(self) -> None:
+        self._viewer = None
 
     def place_of(self, output: int) -> int:
         """Where the model itself has that output of the reference."""

@@ -28,6 +28,9 @@ class Viewer:
             self._seen = {}
             self._session.replay(self._enter)
 
+    def restart(self) -> None:
+        self._session = open_session(self._loaded, self._probes)
+
     def saw(self, column: int) -> bool:
         return column in self._own or column in self._seen
 

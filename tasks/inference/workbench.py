@@ -18,13 +18,29 @@ Tool = TypeVar("Tool")
 _residents: dict[str, "Workbench"] | None = None
 
 
+class Once:
+    """The first thread to ask does the work, and the others wait for its result."""
+
+    def __init__(self) -> None:
+        self._known: dict[Hashable, tuple[threading.Lock, list[Any]]] = {}
+
+    def __call__(self, *key: Hashable, work: Callable[[], Tool]) -> Tool:
+        lock, found = self._known.setdefault(key, (threading.Lock(), []))
+        with lock:
+            if not found:
+                found.append(work())
+        result: Tool = found[0]
+        return result
+
+
 class Workbench:
     def __init__(self, contents: Mapping[str, bytes], token: str = "") -> None:
         """`contents` has models by their file's digest. Any other is read from its file."""
         self._contents, self._token = contents, token or uuid.uuid4().hex
         self._at_hand, self._reading = dict(contents), threading.Lock()
         self._idle: dict[Hashable, list[Any]] = {}
-        self._known: dict[Hashable, tuple[threading.Lock, list[Any]]] = {}
+        self.once = Once()
+        """For what all threads can share."""
 
     def loaded(self, model: Model) -> ModelFiles:
         digest = model.file_digest
@@ -32,15 +48,6 @@ class Workbench:
             if digest not in self._at_hand:
                 self._at_hand[digest] = with_content(model).content
         return ModelFiles(model, self._at_hand[digest])
-
-    def once(self, *key: Hashable, work: Callable[[], Tool]) -> Tool:
-        """What all threads can share. The first does the work, and the others wait for it."""
-        lock, found = self._known.setdefault(key, (threading.Lock(), []))
-        with lock:
-            if not found:
-                found.append(work())
-        result: Tool = found[0]
-        return result
 
     @contextmanager
     def borrowed(

@@ -1,5 +1,7 @@
 """Model: what calibration needs to know about a model file."""
 
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
@@ -83,6 +85,17 @@ class Model:
     """Those that have a default value, and count as constants."""
     overridden: tuple[str, ...] = ()
     """Those that have a default in the file, but are fed. They are the last of `inputs`."""
+    feedback: tuple[tuple[int, int], ...] = ()
+    """The place of each output that goes to the next sample, with that of the input."""
+    origin: str = ""
+    """What the user gave, if `path` is only its export."""
+    home: Path | None = None
+    """The folder with its Hugging Face configuration and processor, if it has one."""
+
+    @property
+    def argument(self) -> str:
+        """What gives a command this model."""
+        return self.origin or str(self.path.absolute())
 
     def entered_by(self, signature: str | None) -> "Model":
         if not signature:
@@ -98,16 +111,59 @@ class Model:
         if not state:
             return self
         one_of("state", state, STATES)
-        if state == STREAM and not self.stateful:
+        if state == RESET and self.feedback:
+            raise CalispanError("--state reset and --feed-back contradict each other. Give one.")
+        if state == STREAM and not self.keeps_state:
             raise CalispanError(
                 f"{self.label}: keeps no state of its own, so --state stream would do nothing. "
-                "Leave it out. State that enters as an input must be in the data."
+                "Leave it out. For state that enters as an input, give --feed-back."
             )
         return replace(self, state=state)
+
+    def feeding_back(self, pairs: Mapping[str, str] | None) -> "Model":
+        """From the names of outputs to those of inputs."""
+        if not pairs:
+            return self
+        inputs = [spec.name for spec in self.inputs]
+        found = tuple(
+            (self._place("output", self.outputs, x), self._place("input", inputs, y))
+            for x, y in pairs.items()
+        )
+        if len({place for _, place in found}) < len(found):
+            raise CalispanError("--feed-back gives one input two outputs. Give it one.")
+        if len(found) == len(inputs):
+            raise CalispanError(f"{self.label}: --feed-back leaves no input for the data.")
+        return replace(self, feedback=found, state=STREAM)
+
+    def _place(self, side: str, names: Sequence[str], name: str) -> int:
+        """A converter calls a signature's "x" the tensor "serving_default_x:0"."""
+        short = [re.sub(r"^serving_default_|:\d+$", "", x) for x in names]
+        if name not in names and short.count(name) != 1:
+            raise CalispanError(
+                f"{self.label}: has no {side} '{name}' for --feed-back. Its {side}s are "
+                f"{listing(names, 20)}. The output comes first."
+            )
+        return names.index(name) if name in names else short.index(name)
+
+    @property
+    def for_data(self) -> "Model":
+        """With only the inputs that samples hold."""
+        fed = {place for _, place in self.feedback}
+        inputs = tuple(spec for place, spec in enumerate(self.inputs) if place not in fed)
+        return replace(self, inputs=inputs) if fed else self
+
+    @property
+    def keeps_state(self) -> bool:
+        return bool(self.stateful or self.feedback)
 
     @property
     def streams(self) -> bool:
         """Whether each sample runs from the state that the one before it left."""
+        return self.state == STREAM and (self.entry in self.stateful or bool(self.feedback))
+
+    @property
+    def streams_inside(self) -> bool:
+        """Whether some of that state is inside the runtime."""
         return self.state == STREAM and self.entry in self.stateful
 
     def check_state(self) -> None:

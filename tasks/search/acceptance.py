@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 
 from calispan.tasks.core.goal import Goal
 from calispan.tasks.graph import Graph, Kind, Operator
@@ -53,9 +52,7 @@ def accepted(
     if not has_integer_layer(evaluator, trial, or_as_asked=True):
         telling = {x: y for x, y in recipe.operators.items() if y.reason is not Reason.NO_SIGNAL}
         raise NoWorkingModelError(f"nothing can be quantized. {_reasons(graph, telling)}")
-    if (goal.sound or goal.asks_more) and (
-        blind := replace(goal, max_drop=None).blind_spots(scores)
-    ):
+    if (goal.sound or goal.asks_more) and (blind := goal.without_metric().blind_spots(scores)):
         raise NoWorkingModelError(f"{listing(blind)}.")
     if shortfalls := goal.shortfalls(scores):
         remedy = "Edit the recipe, or leave it out. --no-repair writes a poor model as it is."

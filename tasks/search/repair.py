@@ -102,7 +102,7 @@ def _searched(trying: Trying, sure: Goal, trial: Trial, start: Trial, to: Scheme
             continue
         # A metric's margin takes many samples to show, and those that steered have shown it.
         found = score_one(trying.final, steered.recipe)
-        if found.meets(goal) and found.meets(replace(sure, max_drop=None)):
+        if found.meets(goal) and found.meets(sure.without_metric()):
             return found
     # No search left a margin. That is no reason to refuse a model that is not poor.
     if not goal.asks_more:
@@ -193,8 +193,10 @@ def _needed(scores: Scores, sure: Goal, held_out: int) -> int:
         sure.errors * part.error_db / max(part.sqnr_db - sure.bar(part), 0.1)
         for part in scores.parts
     ]
-    if scores.metric and sure.max_drop is not None:
-        room = max(sure.max_drop - scores.metric.drop, scores.metric.error / 4, 1e-9)
+    if scores.metric and sure.metric_flag:
+        room = max(
+            sure.allowed_drop(scores.metric) - scores.metric.drop, scores.metric.error / 4, 1e-9
+        )
         times.append(scores.metric.error / room)
     return 100 * math.ceil(HELD_OUT_SHARE * held_out * max(times) ** 2 / 100)
 

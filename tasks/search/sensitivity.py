@@ -17,7 +17,7 @@ from calispan.tasks.targets.recipe import Recipe
 # Layers are measured in groups, and the worst groups are split for as long as the budget lasts.
 # So the number of builds does not grow with the model's depth.
 _GROUPS, _SPLIT_INTO, _WORTH_SPLITTING, _SAMPLES = 12, 4, 0.05, 64
-_BUILDS, _SLOW_BUILDS, _SLOW_SAMPLES = 48, 16, 8
+_BUILDS, _SLOW_BUILDS, _SLOW_SAMPLES = 48, 20, 8
 _FOLLOWING = (Kind.RECTIFIER, Kind.RESHAPE, Kind.TRANSPOSE)
 
 
@@ -115,7 +115,7 @@ def _allowed(scores: Scores, goal: Goal, start: Trial) -> list[float]:
     # A layer's own noise varies more from sample to sample than that of all together.
     known = {part[:2]: part for part in start.scores.parts} if start.scores else {}
     limits = [goal.allowed_noise(known.get(part[:2], part)) for part in scores.parts]
-    if goal.max_drop is None:
+    if not goal.metric_flag:
         return limits
     # Accuracy moves in steps that are too coarse to rank by, so aim at a quarter of the noise.
     now = {key: part.noise or 1 for key, part in known.items() if part.part == "whole"}

@@ -23,12 +23,15 @@ def propose(evidence: Evidence, recipe: Recipe) -> Recipe | None:
         if name not in selected and own.reason not in _SETTLED and not explained:
             others.append(name)
     recipe = recipe.deciding(Decision(FLOAT, Reason.NOT_SELECTED), others)
-    # A range that the user has set is only used by a static layer.
-    faster = recipe.target.faster_dynamic(graph)
-    free = (x for x in recipe.operators if x in faster and not recipe.operators[x].reason)
-    if dynamic := [x for x in free if evidence.layers[x].source not in evidence.pinned]:
-        recipe = recipe.deciding(Decision(recipe.target.hybrids[0], Reason.FASTER), dynamic)
-    return replace(recipe.with_steps(NAME), target=recipe.target.tuned())
+    recipe, hybrids = replace(recipe, target=recipe.target.tuned()), {}
+    for name, scheme in recipe.target.faster_hybrids(graph, recipe.static).items():
+        # A range that the user has set is only used by a static layer.
+        if (
+            not recipe.operators[name].reason
+            and evidence.layers[name].source not in evidence.pinned
+        ):
+            hybrids[name] = Decision(scheme, Reason.FASTER if scheme.activations else Reason.SLOW)
+    return replace(recipe, operators={**recipe.operators, **hybrids}).with_steps(NAME)
 
 
 def apply(evidence: Evidence, recipe: Recipe, changes: Changes) -> Changes:

@@ -59,7 +59,8 @@ def proposing(
     added = {
         name + each.edit.suffix: each.bounds
         for name, each in offered.items()
-        if name not in evidence.pinned and recipe.integer.intersection(each.edit.readers)
+        if name not in evidence.pinned
+        and any(recipe.scheme(reader).activations for reader in each.edit.readers)
     }
     # A shift takes the input's mean far from zero, where rounded weights move it most.
     return recipe.with_steps(BIAS_CORRECTION, step, ranges=added) if added else None

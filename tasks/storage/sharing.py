@@ -60,7 +60,7 @@ def located(recording: Mapping[str, Any], home: Path) -> dict[str, Any]:
     """With the paths that read its data again made absolute, so that they hold anywhere."""
 
     def absolute(text: str) -> str:
-        whole = not text or text.startswith("<") or "://" in text or is_remote(home)
+        whole = not text or text.startswith(("<", "hf:")) or "://" in text or is_remote(home)
         return text if whole else os.path.normpath(real(home) / text)
 
     if "arguments" not in recording:
@@ -71,4 +71,4 @@ def located(recording: Mapping[str, Any], home: Path) -> dict[str, Any]:
 
 
 def _is_path(arguments: list[str], place: int) -> bool:
-    return not place or arguments[place - 1] == "--tokenizer"
+    return not place or arguments[place - 1] in ("--tokenizer", "--processor")

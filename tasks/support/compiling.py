@@ -15,5 +15,9 @@ def compiled(function: Callable[..., Any], **options: Any) -> Any:
 
 
 for_finite_values = partial(compiled, fastmath={"nnan", "ninf", "nsz", "reassoc"})
-"""The compiler may then add in several lanes. The order is still the same in every call."""
+"""The compiler may then add in several lanes. The order is still the same in every call.
+
+Numba compiles `**` once for all loops, with the flags of the first to use it. So a loop that must
+see a NaN multiplies instead.
+"""
 inlined = partial(compiled, inline="always")

@@ -11,14 +11,17 @@ Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 _SWITCHES = """append force histograms integer-only keep-outliers overwrite per-channel recover
 sparse"""
-_WITH_NUMBERS = "limit max-drop max-length mean min-sqnr resize-to skip-bad std weight-bits workers"
-_WITH_TEXT = """channels dtype exclude exclude-runs float-model group interpolation io keep-float
-keep-int16 labels layout method model quantized resize runs save-recipe set state to tokenizer"""
+_WITH_NUMBERS = """frame-length hop-length limit max-drop max-length mean min-metric min-sqnr
+resize-to sample-rate skip-bad std weight-bits workers"""
+_WITH_TEXT = """channels column dtype exclude exclude-runs feed-back float-model group
+interpolation io keep-float keep-int16 label-column labels layout method metric model processor
+quantized resize runs save-recipe set state to tokenizer"""
 _NAMES = "|".join(f"{_SWITCHES} {_WITH_NUMBERS} {_WITH_TEXT} no-repair".split())
 # A command in backticks, or a quoted word of the user's, stays as it is.
 _FLAG = re.compile(
     rf"`[^`]*`|(?<!\w)'[^' ]*'|(?<![\w/.-])--({_NAMES})(?![\w-]|\.\w)"
-    r"(?: (-?\d[\d,.-]*\d|\d|u?int\d+|float32|stream|reset|json|N|FILE|MODEL|NAME=MIN,MAX)\b)?"
+    r"(?: (-?\d[\d,.-]*\d|\d|u?int\d+|float32|stream|reset|json"
+    r"|N|FILE|MODEL|NAME=MIN,MAX|OUTPUT=INPUT|NAME)\b)?"
 )
 _caller = SimpleNamespace(uses_flags=False)
 
@@ -36,6 +39,8 @@ def _as_argument(found: re.Match[str]) -> str:
         return f"{name}={flag != 'no-repair'}" + (f" {value}" if value else "")
     if value == "NAME=MIN,MAX":
         return f"{name}={{NAME: (MIN, MAX)}}"
+    if value == "OUTPUT=INPUT":
+        return f"{name}={{OUTPUT: INPUT}}"
     if value and (flag in _WITH_NUMBERS.split() or value.isupper()):
         return f"{name}=({value})" if "," in value else f"{name}={value}"
     return f'{name}="{value}"' if value else f"{name}="

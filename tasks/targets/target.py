@@ -125,12 +125,17 @@ class Target:
             return {operator.name for operator in graph.operators}
         return layers_and_carriers(graph)
 
-    def faster_dynamic(self, graph: Graph) -> set[str]:
-        """The layers that round their input as they run, unless the user asks for a type."""
+    def faster_hybrids(self, graph: Graph, static: set[str]) -> dict[str, Scheme]:
+        """Those of a transformer's `static` layers that are better off taking floats."""
         if not (self.dynamic_products and self.allows_float and graph.has_attention):
-            return set()
-        layers = tunable_layers(graph).values()
-        return {layer.name for layer in layers if layer.operator.kind is Kind.PRODUCT}
+            return {}
+        (dynamic, stored), layers = self.hybrids, tunable_layers(graph).values()
+        # A convolution that gives floats runs in float, so rounding its input would only lose.
+        return {
+            layer.name: dynamic if layer.operator.kind is Kind.PRODUCT else stored
+            for layer in layers
+            if layer.name in static and self.gives_floats(graph, layer.operator, static)
+        }
 
     def gives_floats(self, graph: Graph, operator: Operator, integer: set[str]) -> bool:
         """Whether one of the `integer` operators leaves its result unrounded."""

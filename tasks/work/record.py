@@ -13,6 +13,7 @@ from calispan.tasks.datasets.dataset import Batch, Dataset
 from calispan.tasks.graph.tensors import Tensor, input_tensor
 from calispan.tasks.inference.probe import Probe
 from calispan.tasks.inference.sampling import running
+from calispan.tasks.inference.streams import Carrier
 from calispan.tasks.inference.workbench import Workbench
 from calispan.tasks.models.model import Model
 from calispan.tasks.statistics import statistic_named
@@ -37,7 +38,7 @@ def record_chunk(
     tensors = observed_tensors(chunk, model)
     files: list[str] = []
     build = partial(_build, model, tensors, statistics, bench)
-    with bench.borrowed("record", build, fresh=bool(chunk.stream)) as tools:
+    with bench.borrowed("record", build, fresh=bool(model and model.streams_inside)) as tools:
 
         def collect(observation: Observation) -> None:
             check_not_stopped()
@@ -45,9 +46,12 @@ def record_chunk(
                 collector.add(observation)
 
         if model and tools.probe:
+            carrier = Carrier(model)
             for index, sample, counts in chunk.in_order():
                 with running(model, chunk, index):
-                    tools.probe.observe(sample.tensors, collect if counts else lambda _: None)
+                    tools.probe.observe(
+                        carrier.inputs(sample, tools.probe), collect if counts else lambda _: None
+                    )
                 files += [sample.file] * counts
         else:
             for batch in chunk.batches():

@@ -13,12 +13,13 @@ from numpy.typing import NDArray
 
 from calispan.tasks.backends.protocol import PLAINLY, Probes
 from calispan.tasks.core.differences import difference, part_sums
-from calispan.tasks.core.scores import Scores, measure, score
+from calispan.tasks.core.scores import Measure, Scores, measure, score
 from calispan.tasks.core.statistic import Arrays
 from calispan.tasks.datasets.dataset import Dataset
 from calispan.tasks.graph.parts import Members, Parts
 from calispan.tasks.inference.runner import Runner
 from calispan.tasks.inference.workbench import Workbench
+from calispan.tasks.metrics.whole_set import SetMetric
 from calispan.tasks.models.model import Model
 from calispan.tasks.support.errors import CalispanError, file_errors
 
@@ -30,12 +31,14 @@ class Criteria(NamedTuple):
     """What outputs are scored by."""
 
     parts: Sequence[Parts]
-    metric: Metric | None = None
+    metric: Metric | SetMetric | None = None
     metric_name: str = "metric"
     chance: Metric | None = None
     """What a model that knew nothing would get, where a gate depends on the metric."""
     plain_kernels: bool = False
     """Whether a quantized model does without this processor's fast integer kernels."""
+    gates: bool = False
+    """Whether a bar depends on the metric."""
 
 
 def by_chance(metric: Metric, sample: int, outputs: list[NDArray[Any]]) -> float:
@@ -78,7 +81,7 @@ def output_errors(
         how, placed = Probes(plain_kernels=criteria.plain_kernels), _placing(criteria.parts)
         for index, sample, counts in chunk.in_order():
             if exact:
-                exact.run(chunk, index, sample.tensors)
+                exact.run(chunk, index, sample)
             outputs = {}
             for n, model in enumerate(models):
                 try:
@@ -86,7 +89,7 @@ def output_errors(
                         if n not in runners:
                             runner = _borrowed(bench, model, reference, inner, how)
                             runners[n] = stack.enter_context(runner)
-                        runners[n].run(chunk, index, sample.tensors)
+                        runners[n].run(chunk, index, sample)
                         outputs[n] = partial(runners[n].outputs, inner)
                 except CalispanError as error:
                     found[f"failure/{n}"].append(str(error))
@@ -97,7 +100,12 @@ def output_errors(
                     criteria, index, wanted, members, outputs, len(reference.outputs)
                 ):
                     found[name].append(value)
-    return {name: np.array(values) for name, values in found.items()}
+    return {name: _as_array(name, values) for name, values in found.items()}
+
+
+def _as_array(name: str, values: list[Any]) -> NDArray[Any]:
+    """Predictions can be anything."""
+    return np.fromiter(values, object) if name.startswith("predicted") else np.array(values)
 
 
 def _placing(parts: Sequence[Parts]) -> Callable[..., list[list[Members]]]:
@@ -139,8 +147,10 @@ def _measures(
     own: int,
 ) -> Iterator[tuple[str, Any]]:
     """The first `own` tensors are the model's outputs, and the others go into its selections."""
-    if criteria.metric:
-        yield "metric", _measured(criteria.metric, index, wanted[:own])
+    if isinstance(metric := criteria.metric, SetMetric):
+        yield from (("sample", index), ("predicted", metric.predict(_copies(wanted[:own]))))
+    elif metric:
+        yield "metric", _measured(metric, index, wanted[:own])
         yield (
             "chance",
             _measured(criteria.chance, index, wanted[:own]) if criteria.chance else np.nan,
@@ -152,12 +162,11 @@ def _measures(
         for i, parts in enumerate(criteria.parts):
             sums = part_sums(wanted[i], outputs[i], errors[i], members[i], len(parts.labels))
             yield f"parts/{n}/{i}", sums
-        if criteria.metric:
-            usable = not any(error.misshapen for error in errors)
-            yield (
-                f"metric/{n}",
-                _measured(criteria.metric, index, outputs[:own]) if usable else np.nan,
-            )
+        usable = not any(error.misshapen for error in errors)
+        if isinstance(metric, SetMetric):
+            yield f"predicted/{n}", metric.predict(_copies(outputs[:own])) if usable else None
+        elif metric:
+            yield f"metric/{n}", _measured(metric, index, outputs[:own]) if usable else np.nan
 
 
 def output_scores(
@@ -168,8 +177,13 @@ def output_scores(
     def scores(n: int) -> Scores | CalispanError:
         if f"failure/{n}" in whole:
             return CalispanError(str(whole[f"failure/{n}"][0]))
-        values = (whole[name] for name in ("metric", f"metric/{n}", "chance"))
-        metric = measure(criteria.metric_name, *values) if criteria.metric else None
+        metric: Measure | None
+        if isinstance(criteria.metric, SetMetric):
+            exact, found = (list(whole[name]) for name in ("predicted", f"predicted/{n}"))
+            metric = criteria.metric.measure(whole["sample"], exact, found, criteria.gates)
+        else:
+            values = (whole[name] for name in ("metric", f"metric/{n}", "chance"))
+            metric = measure(criteria.metric_name, *values) if criteria.metric else None
         sums = [whole[f"parts/{n}/{i}"] for i in range(len(criteria.parts))]
         return score(whole[f"errors/{n}"], sums, criteria.parts, metric)
 
@@ -177,7 +191,12 @@ def output_scores(
 
 
 def _measured(metric: Metric, sample: int, outputs: list[NDArray[Any]]) -> float:
-    return float(metric(int(sample), [values.copy() for values in outputs]))
+    return float(metric(int(sample), _copies(outputs)))
+
+
+def _copies(outputs: list[NDArray[Any]]) -> list[NDArray[Any]]:
+    """The user's code may change them."""
+    return [values.copy() for values in outputs]
 
 
 def _varying(reference: Model, criteria: Criteria) -> set[str]:
@@ -202,7 +221,7 @@ def tensor_errors(
         row = -1
         for index, sample, counts in chunk.in_order():
             for each in (exact, runner):
-                each.run(chunk, index, sample.tensors)
+                each.run(chunk, index, sample)
             row += counts
             for column, name in enumerate(names if counts else ()):
                 if runner.saw(name) and exact.saw(name):
@@ -227,5 +246,5 @@ def _borrowed(
 ) -> AbstractContextManager[Runner]:
     build = partial(Runner, bench, model, reference, names, how)
     return bench.borrowed(
-        (model.digest, model.entry, frozenset(names), how.thin), build, reference.streams
+        (model.digest, model.entry, frozenset(names), how.thin), build, reference.streams_inside
     )

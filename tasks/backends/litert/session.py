@@ -51,7 +51,7 @@ class LiteRtSession:
         self._declared_shapes = [tuple(graph.tensors[index].shape) for index in graph.inputs]
         keep_subgraphs(tree, [subgraph])
         codes = {opcode(tree, operator) for each in tree.subgraphs for operator in each.operators}
-        self._streams = streams = loaded.model.streams and subgraph == loaded.model.entry
+        self._streams = streams = loaded.model.streams_inside and subgraph == loaded.model.entry
         has_variables = any(t.isVariable for g in tree.subgraphs for t in g.tensors)
         self._resets_variables = has_variables and not streams
         self._restarts = bool(codes & _HIDDEN_STATE) and not streams

@@ -2,10 +2,13 @@
 
 from pathlib import Path
 
+import numba
 import numpy as np
 import pytest
 
 import calispan
+from calispan.tasks.core import error_loops
+from calispan.tasks.support.compiling import for_finite_values
 from tests import models
 from tests.helpers import random_samples, write_dataset
 
@@ -74,3 +77,10 @@ def test_a_non_finite_part_and_another_shape_are_ruined():
     ]
     found = parts([("Mul", ["x", "knob"], "y")], data, (1, 2), [1], np.ones((1, 1, 1)))
     assert found["whole"].fault == "has another shape"
+
+
+def test_a_nan_is_seen_after_loops_for_finite_values_were_compiled():
+    for_finite_values(lambda x: x**2)(2.0)
+    sums, loop = np.zeros((2, 4)), numba.njit(error_loops.add_to_parts.py_func)
+    loop(np.ones(1), np.full(1, np.nan), np.zeros(1, np.intp), np.zeros(0, bool), sums)
+    assert sums[1].tolist() == [1, np.inf, 1, 1]

@@ -167,3 +167,12 @@ def test_a_converter_that_changes_the_function_is_noticed(monkeypatch):
     with refused("m.onnx"):
         calispan.quantize(SAMPLES, model, "q.onnx")
     assert not Path("q.onnx").exists()
+
+
+def test_a_stream_ends_with_its_file():
+    Path("d").mkdir()
+    for number, frames in enumerate(files := [SAMPLES[:5], SAMPLES[5:8], SAMPLES[8:14]]):
+        np.save(f"d/{number}.npy", frames)
+    model = with_memory()
+    wanted = np.vstack([calispan.record(x, model, state="stream").maxima for x in files])
+    assert np.array_equal(calispan.record("d", model, state="stream").maxima, wanted)

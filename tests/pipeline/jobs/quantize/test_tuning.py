@@ -146,8 +146,9 @@ def test_a_slower_model_is_written_with_a_warning(net, samples, monkeypatch):
     assert result.speed == pytest.approx(0.5)
 
 
+@pytest.mark.parametrize("dtype", [None, "int8"])
 @pytest.mark.parametrize("length", [5, "tokens"])
-def test_onnx_runtime_fuses_every_product_and_the_table_is_int8(length):
+def test_onnx_runtime_fuses_every_product_and_the_table_is_int8(length, dtype):
     random = np.random.default_rng(0)
     table = random.normal(size=(50, 16)) * 10.0 ** random.uniform(-1, 1, (50, 1))
     weights = {"table": table, "ones": np.ones(16), "b": random.normal(size=16)}
@@ -161,11 +162,14 @@ def test_onnx_runtime_fuses_every_product_and_the_table_is_int8(length):
         ("Transpose", ["k"], "kt", {"perm": [0, 2, 1]}),
         ("MatMul", ["q", "kt"], "scores"),
         ("MatMul", ["scores", "normed"], "mixed"),
-        ("MatMul", ["mixed", "wo"], "y"),
+        ("MatMul", ["mixed", "wo"], "out"),
+        ("Add", ["out", "rows"], "summed"),
+        ("LayerNormalization", ["summed", "ones", "b"], "y"),
     ]
     model = models.onnx_model(Path("m.onnx"), nodes, {"ids": (1, length)}, weights)
     samples = random.integers(0, 50, (64, 1, 5))
-    result = calispan.quantize(samples, model, "q.onnx")
+    result = calispan.quantize(samples, model, "q.onnx", dtype=dtype)
+    assert not result.exceptions
     unseen = random.integers(0, 50, (16, 1, 5 if length == 5 else 4))
     assert (
         sqnr(infer(model, unseen), infer("q.onnx", unseen)) > 25 and result.integer_weights > 0.95
@@ -181,7 +185,25 @@ def test_onnx_runtime_fuses_every_product_and_the_table_is_int8(length):
     options.optimized_model_filepath = "optimised.onnx"
     onnxruntime.InferenceSession("q.onnx", options)
     kinds = Counter(node.op_type for node in onnx.load("optimised.onnx").graph.node)
-    assert (kinds["QGemm"], kinds["DequantizeLinear"]) == (3, 1)
+    dynamic = kinds["DynamicQuantizeMatMul"] + kinds["MatMulIntegerToFloat"]
+    assert (kinds["QGemm"], dynamic) == ((3, 0) if dtype else (0, 3))
+    assert (kinds["DequantizeLinear"], kinds["SkipLayerNormalization"]) == (1, 0)
+
+
+def test_a_norm_that_only_layers_read_takes_their_smoothing_in():
+    random, wide = np.random.default_rng(0), 1 + 30 * np.eye(16)[0]
+    weights = {
+        "g": wide,
+        "b": 40 * np.eye(16)[1],
+        "w": random.normal(size=(16, 16)) / wide[:, None],
+    }
+    nodes = [("LayerNormalization", ["x", "g", "b"], "n"), ("MatMul", ["n", "w"], "y")]
+    model = models.onnx_model(Path("m.onnx"), nodes, {"x": (1, 4, 16)}, weights)
+    samples = random_samples(64, (1, 4, 16))
+    result = calispan.quantize(samples, model, "q.onnx", tuned_float="t.onnx")
+    kinds = [node.op_type for node in onnx.load("t.onnx").graph.node]
+    assert "smoothing" in kept(result) and kinds == ["LayerNormalization", "MatMul", "Add"]
+    assert sqnr(infer(model, samples), infer("t.onnx", samples)) > 90
 
 
 def test_weights_that_two_layers_share_are_tuned_for_each():
