@@ -4,12 +4,15 @@ BIN := $(VENV)/bin
 # Tests and benchmarks start hundreds of processes, which would each compile calispan again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-lowest lint bench bench-quality
+.PHONY: demo test test-all test-lowest lint bench bench-quality
 
 demo: $(VENV)/.plain
 	$(BIN)/calispan demo
 
 test: $(VENV)/.dev
+	$(BIN)/pytest -n auto --dist worksteal --quick
+
+test-all: $(VENV)/.dev
 	$(BIN)/pytest -n auto --dist worksteal
 
 # Every direct dependency at the lowest version that pyproject.toml allows.

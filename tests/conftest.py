@@ -1,3 +1,4 @@
+import re
 import shutil
 import socket
 import subprocess
@@ -31,6 +32,20 @@ settings.register_profile(
 settings.load_profile("seeded")
 collect_less_often()
 crash_isolation._IDLE_SECONDS = 600  # All tests share one process for trying models.
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="Leave the thorough cases out.")
+
+
+def pytest_collection_modifyitems(config, items):
+    def is_left_out(item):
+        if not (config.getoption("quick") and (mark := item.get_closest_marker("thorough"))):
+            return False
+        return not (mark.kwargs and re.search(mark.kwargs["but"], item.callspec.id))
+
+    config.hook.pytest_deselected(items=list(filter(is_left_out, items)))
+    items[:] = [item for item in items if not is_left_out(item)]
 
 
 @pytest.fixture(autouse=True)

@@ -45,6 +45,7 @@ def demo_folder(tmp_path_factory):
 
 @pytest.mark.filterwarnings("ignore:On this processor")
 @pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
+@pytest.mark.thorough(but="README|api|data|ranges|recording")
 def test_the_examples_run(page, demo_folder, cli, monkeypatch):
     if page.name != "README.md":  # It makes its own demo.
         shutil.copytree(demo_folder, ".", dirs_exist_ok=True)

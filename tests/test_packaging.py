@@ -17,6 +17,7 @@ import calispan
 from tests.helpers import ROOT
 
 
+@pytest.mark.thorough
 def test_the_wheel_holds_the_whole_tree_and_runs_the_demo(tmp_path):
     caches = shutil.ignore_patterns("__pycache__", "*.egg-info")
     for folder in ("src", "pipeline", "tasks"):

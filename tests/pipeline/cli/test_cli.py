@@ -43,6 +43,7 @@ def test_json_stays_valid_and_names_stay_text(cli):
     assert "\\x1b[2J1e5" in cli("inspect", "m.tflite").out
 
 
+@pytest.mark.thorough
 def test_demo_runs_twice_and_spares_other_files(cli, calib):
     for _ in range(2):
         assert "probabilities" in cli("demo", "d").out

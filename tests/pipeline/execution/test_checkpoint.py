@@ -56,6 +56,7 @@ def recorded(monkeypatch, cnn, calib):
         (f"{CHECKPOINT}:Checkpoint.finish", 1, 0),
     ],
 )
+@pytest.mark.thorough(but="flags0")
 def test_a_killed_job_resumes_to_the_same_bytes(
     where, count, chunks_left, first_flags, recorded, cli
 ):
@@ -74,6 +75,7 @@ def test_a_killed_job_resumes_to_the_same_bytes(
 
 
 @pytest.mark.parametrize("flags", [[], ["--append"], ["--overwrite"]])
+@pytest.mark.thorough(but="flags1")
 def test_any_flag_resumes_and_earlier_runs_stay(flags, recorded, cli):
     cli(*command("out", "--limit", "3"))
     die(RECORD, 9, command("out", "--append", "--force"))
@@ -115,6 +117,7 @@ def test_a_damaged_chunk_is_redone(recorded, cli):
 
 
 @pytest.mark.parametrize("damaged", [False, True])
+@pytest.mark.thorough(but="True")
 def test_merged_parts_replace_their_chunks_and_count_each_sample_once(damaged, recorded, cli):
     cli(*command("whole", "--histograms"))
     die(RECORD, 23, command("killed", "--histograms", "--chunk-size", "1"))
@@ -192,6 +195,7 @@ def test_bad_input_leaves_the_store_as_it_was(calib, tmp_path):
 
 
 @pytest.mark.parametrize("name", OUTPUTS)
+@pytest.mark.thorough(but="zarr")
 def test_a_full_disk_loses_nothing(name, cnn, calib, cli):
     calispan.record(calib, cnn, name)
     before = calispan.read_runs(name).minima

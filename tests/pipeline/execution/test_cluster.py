@@ -54,6 +54,7 @@ def test_a_worker_dies_and_the_bytes_are_the_same(cluster, cnn, cli, monkeypatch
 
 
 @pytest.mark.parametrize("outputs", [["far.bin"], ["far.bin", "far.zarr"]])
+@pytest.mark.thorough
 def test_a_job_outlives_the_restart_of_its_only_worker(outputs, cluster, cnn, monkeypatch):
     worker, data = cluster.add_worker(), write_dataset("x.h5", random_samples(300, (1, 8, 8, 3)))
     calispan.record(data, cnn, "local.bin")
@@ -74,6 +75,7 @@ def test_a_job_outlives_the_restart_of_its_only_worker(outputs, cluster, cnn, mo
     assert Path("far.bin").read_bytes() == Path("local.bin").read_bytes()
 
 
+@pytest.mark.thorough
 def test_a_job_outlives_the_restart_of_the_whole_cluster(cnn, monkeypatch):
     data, options = random_samples(300, (1, 8, 8, 3)), {"n_workers": 1, "threads_per_worker": 1}
     expected = entries(calispan.record(data, cnn))

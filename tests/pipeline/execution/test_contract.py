@@ -70,6 +70,7 @@ def cluster():
         yield cluster
 
 
+@pytest.mark.thorough(but="record")
 def test_any_local_scheduler_gives_the_same_bytes(result):
     expected = result("sync", "--scheduler", "sync", "--workers", 1)
     assert expected[0]
@@ -77,6 +78,7 @@ def test_any_local_scheduler_gives_the_same_bytes(result):
     assert result("processes", "--scheduler", "processes", "--workers", 2) == expected
 
 
+@pytest.mark.thorough(but="record|compare")
 def test_a_cluster_gives_the_same_bytes_and_lets_go_of_the_models(result, cluster, monkeypatch):
     expected = result("local")
     monkeypatch.setattr("calispan.pipeline.execution.local.Local.compute", None)
@@ -108,6 +110,7 @@ def test_a_scheduler_in_dasks_configuration_is_used(job, cli, monkeypatch):
 
 
 @pytest.mark.parametrize("how", ["SIGKILL", "SIGTERM"])
+@pytest.mark.thorough(but="SIGKILL")
 def test_it_resumes_to_the_same_bytes(how, job, result, worked):
     worked.clear()
     expected, whole = result("whole"), sum(worked)
@@ -120,6 +123,7 @@ def test_it_resumes_to_the_same_bytes(how, job, result, worked):
     assert sum(worked) > 0 or how == "SIGTERM"  # That may let a job's last chunk finish.
 
 
+@pytest.mark.thorough(but="record|dataset|pack")
 def test_a_kill_just_before_the_output_appears_costs_no_recording(job, result, worked):
     if job("out")[0] == "compare":
         where = "calispan.pipeline.jobs.compare.finish_kept"

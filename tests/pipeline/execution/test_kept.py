@@ -11,6 +11,7 @@ from tests.helpers import die, entries, random_samples, refused, snapshot, write
 
 @pytest.mark.filterwarnings("ignore:The model is poor", "ignore:The range that was set")
 @pytest.mark.parametrize("build", [models.small_cnn, models.onnx_cnn])
+@pytest.mark.thorough(but="small_cnn")
 def test_later_tries_record_nothing_and_give_the_same_models(build, monkeypatch):
     model = build(Path("m.onnx" if build is models.onnx_cnn else "m.tflite"))
     samples = random_samples(40, calispan.load_model(model).inputs[0].shape)

@@ -96,6 +96,7 @@ def test_a_rare_strong_reaction_to_a_usual_input_is_no_alarm():
     assert ([row["sample"] for row in found.outliers], problems(found)) == ([7], [])
 
 
+@pytest.mark.thorough
 def test_folders_tell_the_groups_apart_and_the_command_keeps_the_preprocessing(images, cli):
     for number, image in enumerate(images[:60, :, :, 0]):
         folder = Path("it's $HOME", "night" if number % 3 == 0 else "day", f"camera {number % 2}")
@@ -137,6 +138,7 @@ def test_merged_recordings_name_the_dataset_and_its_own_sample(cnn, cli):
 @pytest.mark.filterwarnings("ignore::calispan.CalispanWarning")
 @pytest.mark.parametrize("fault", ["some NaN", "all NaN", "zeros", "infinite", "scaled"])
 @pytest.mark.parametrize("suffix", [".zarr", ".bin"])
+@pytest.mark.thorough(but="bin")
 def test_every_problem_ends_in_a_command_that_runs(cnn, cli, fault, suffix):
     samples = random_samples(40, (1, 8, 8, 3))
     rows = slice(None) if fault in ("all NaN", "zeros") else [4, 9]
@@ -193,6 +195,7 @@ def test_float16_weights_are_not_judged_as_activations(file, given):
     assert not any("dead" in x.headline or "constant" in x.headline for x in found.findings)
 
 
+@pytest.mark.thorough
 def test_a_few_wide_channels_are_named():
     samples = random_samples(50, (1, 20, 32))
     assert calispan.diagnose(calispan.record(samples, per_channel=True)).channels == []

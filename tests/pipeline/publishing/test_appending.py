@@ -63,6 +63,7 @@ def linked_copy(source, target):
         (["r.bin", "r.zarr"], None, 3),
     ],
 )
+@pytest.mark.thorough(but="names0")
 def test_an_append_is_stopped_at_every_step(names, options, stride, monkeypatch):
     """With no options, the job is a merge. After every other stop, another job gets in between."""
     monkeypatch.setattr(publication, "_SECONDS_TO_FINISH", 0)

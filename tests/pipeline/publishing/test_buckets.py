@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import pytest
 import zarr
 from distributed import Client
 from PIL import Image
@@ -48,6 +49,7 @@ def test_every_source_gives_the_runs_that_it_does_on_a_disk(bucket, cnn, calib):
         assert entries(found) == entries(calispan.record(here, cnn)), name
 
 
+@pytest.mark.thorough
 def test_every_command_writes_to_a_bucket(bucket, calib, cli):
     text = "main (float[1, 8, 8, 3] x) => (float[1, 8, 8, 8] y) { y = MatMul(x, w) }"
     proto = onnx.load(onnx_model("m.onnx", text, w=V[:3]))
@@ -78,12 +80,14 @@ def test_every_command_writes_to_a_bucket(bucket, calib, cli):
     )
 
 
+@pytest.mark.thorough
 def test_the_demo_goes_to_a_bucket_and_not_to_a_folder_named_s3(bucket, cli):
     cli("demo", str(bucket / "demo"))
     assert len(calispan.read_runs(bucket / "demo" / "minmax.bin")) == 400
     assert not Path("s3:").exists()
 
 
+@pytest.mark.thorough
 def test_a_killed_cluster_job_resumes_to_a_local_jobs_results(bucket, cnn, calib, monkeypatch):
     """Each process has a working folder of its own, and the job names no file on any disk."""
     upload(bucket, cnn, calib)

@@ -87,6 +87,7 @@ def test_a_failure_while_writing_changes_no_output(failure, calib, tmp_path, mon
     assert snapshot(tmp_path) == before
 
 
+@pytest.mark.thorough
 def test_jobs_that_append_at_once_lose_no_run():
     script = (
         "import calispan, sys\n"

@@ -115,6 +115,7 @@ def check_each_fault(place, name, injecting, tries):
 @pytest.mark.timeout(7200 if EVERY else 60)
 @pytest.mark.parametrize("when", ["before", "after"])
 @pytest.mark.parametrize("name", ["r.zarr", "r.bin", "r.h5"])
+@pytest.mark.thorough(but="bin|h5")
 def test_each_request_of_an_append_fails_in_turn(bucket, name, when, monkeypatch):
     """A request that fails after it has arrived is one whose answer is lost."""
 

@@ -16,6 +16,7 @@ FORMATS = ["r.zarr", "r.bin", "r.h5"]
 
 
 @pytest.mark.parametrize("output", FORMATS)
+@pytest.mark.thorough(but="bin")
 def test_the_same_samples_are_not_appended_again(cli, cnn, calib, output):
     cli("record", calib, "--model", cnn, "-o", output)
     cli("merge", output, "-o", "copy.zarr")
@@ -89,6 +90,7 @@ def test_samples_and_rows_cannot_be_confused(cli):
     assert calispan.read_ranges("r.json")["input_0"] == (0, 12)
 
 
+@pytest.mark.thorough
 def test_quantize_finishes_after_a_kill_between_its_outputs(cli, cnn, calib):
     line = ["quantize", str(calib), "--model", str(cnn), "--method", "minmax", "-o", "q.tflite"]
     line += ["--runs", "k.zarr", "--report", "q.html"]

@@ -211,6 +211,7 @@ def interface(path):
 
 
 @pytest.mark.parametrize("build", [random_onnx, random_tflite])
+@pytest.mark.thorough(but="onnx")
 def test_random_graphs_keep_their_outputs_their_interface_and_the_values_of_each_name(build):
     data, removed = random_samples(2, SHAPE), 0
     for seed in range(40):

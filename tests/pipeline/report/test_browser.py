@@ -88,6 +88,7 @@ def test_tables_sort_and_search_and_names_stay_text(runs, opened):
     assert names() == [MARKUP]
 
 
+@pytest.mark.thorough
 def test_a_tensor_is_chosen_and_a_command_is_copied_by_keyboard(cnn, opened, monkeypatch):
     samples = random_samples(40, (1, 8, 8, 3))
     samples[[3, 30]] *= 50
@@ -132,6 +133,7 @@ def either_report(request, cnn, calib):
     assert Path("report.html").read_text().count(f">{LONG_NAME}/") == 120  # In both tables.
 
 
+@pytest.mark.thorough
 def test_it_suits_a_dark_phone_and_then_paper(either_report, opened):
     page = opened(viewport={"width": 360, "height": 740}, color_scheme="dark")
     # Plotly hides a tick's label that would be cut off, and the measured speed moves the ticks.
@@ -149,6 +151,7 @@ def test_it_suits_a_dark_phone_and_then_paper(either_report, opened):
     assert page.pdf().startswith(b"%PDF")
 
 
+@pytest.mark.thorough
 def test_every_row_of_a_long_table_can_be_reached(opened):
     reach = np.random.default_rng(0).uniform(0.8, 1, (10, 250))
     calispan.report(make_runs(-reach, reach), None, "report.html")

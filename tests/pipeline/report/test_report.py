@@ -108,6 +108,7 @@ def test_a_poor_models_command_keeps_the_flags_for_its_hardware(cnn, calib, cli)
     assert f"{' '.join(flags)} --min-sqnr" in Path("q.html").read_text()
 
 
+@pytest.mark.thorough
 def test_both_results_have_the_reports_plots_even_when_pickled(cnn, calib):
     made = calispan.quantize(calib, cnn, "q.tflite", report="q.html")
     compared = calispan.compare(calib, cnn, "q.tflite")

@@ -19,6 +19,7 @@ pytestmark = pytest.mark.parametrize("name", PARSERS)
 
 @settings(max_examples=20)
 @given(runs=any_runs())
+@pytest.mark.thorough(but="h5|bin")
 def test_round_trip(name, runs):
     calispan.merge(runs, name, overwrite=True)
     assert PARSERS[name](name) == entries(runs)

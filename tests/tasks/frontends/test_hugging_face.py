@@ -82,6 +82,7 @@ def with_data(kind, library):
 
 
 @pytest.mark.parametrize("command", COMMANDS, ids=lambda command: command[-1])
+@pytest.mark.thorough(but="sentiment")
 def test_a_command_of_the_guide(command, hub, cli):
     import torch
     import transformers

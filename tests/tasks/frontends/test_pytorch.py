@@ -81,6 +81,7 @@ def test_a_module_that_does_not_export_truly_is_refused(torch, forward, message)
         calispan.record([torch.randn(1, x) for x in (3, 6, 4, 7)], module(torch, forward))
 
 
+@pytest.mark.thorough
 def test_a_circle_goes_through_tico(torch):
     net, samples = torch.nn.Sequential(torch.nn.Linear(8, 4), torch.nn.ReLU()), torch.randn(40, 8)
     calispan.quantize(samples, net, "q.circle", method="minmax", save_float="f.circle")

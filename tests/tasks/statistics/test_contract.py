@@ -55,6 +55,7 @@ def as_bytes(runs, name):
     }
 
 
+@pytest.mark.thorough(but="None")
 def test_merging_in_any_grouping_gives_the_same_bytes(name, record):
     expected, singles = as_bytes(record(), name), [record([row]) for row in range(COUNT)]
 
@@ -71,6 +72,7 @@ def test_merging_in_any_grouping_gives_the_same_bytes(name, record):
     check()
 
 
+@pytest.mark.thorough(but="tflite")
 def test_the_store_is_the_same_on_any_schedule(record, request):
     record(outputs="whole.zarr", chunk_size=COUNT)
     record(outputs="threads.zarr", chunk_size=1, scheduler="threads", workers=3)
@@ -82,6 +84,7 @@ def test_the_store_is_the_same_on_any_schedule(record, request):
         assert snapshot(f"{other}.zarr") == snapshot("whole.zarr")
 
 
+@pytest.mark.thorough(but="onnx")
 def test_it_is_stored_whole_and_xarray_opens_it(name, record):
     runs = record(outputs="runs.zarr")
     stored = calispan.read_runs("runs.zarr")
@@ -93,6 +96,7 @@ def test_it_is_stored_whole_and_xarray_opens_it(name, record):
         np.testing.assert_array_equal(opened[key], values)
 
 
+@pytest.mark.thorough(but="None")
 def test_appending_gives_the_store_of_one_job(record):
     record(outputs="whole.zarr")
     for rows in pairwise([0, 1, 7, COUNT]):
@@ -103,6 +107,7 @@ def test_appending_gives_the_store_of_one_job(record):
     assert (stores[0], roots[0]) == (stores[1], roots[1])
 
 
+@pytest.mark.thorough(but="tflite")
 def test_an_interrupted_job_resumes_to_the_same_store(record, monkeypatch):
     record(outputs="whole.zarr")
     calls, original = [], graph._work

@@ -62,6 +62,7 @@ def test_a_wide_layer_keeps_within_the_bound(suffix):
     np.testing.assert_allclose(moments.covariances(1)[0], np.cov(block.T, bias=True), atol=1e-3)
 
 
+@pytest.mark.thorough
 def test_it_is_the_same_on_any_schedule_and_when_stored(suffix):
     net, random = ConvNet(suffix), np.random.default_rng(0)
     model = net.save(net.conv(net.conv("x", "a"), "y"))

@@ -25,6 +25,7 @@ def deep(net):
     return net.save(net.dense(x, "y"))
 
 
+@pytest.mark.thorough(but="onnx")
 def test_the_reports_command_gains_what_it_promises(deep, run, cli, samples):
     output, _ = run(deep, "--report", "q.html", "--no-repair")
     page, unseen = html.unescape(Path("q.html").read_text()), random_samples(200, (1, 16), seed=1)
@@ -37,6 +38,7 @@ def test_the_reports_command_gains_what_it_promises(deep, run, cli, samples):
         assert after - before > share * promised
 
 
+@pytest.mark.thorough
 def test_operators_are_timed_and_every_note_has_a_command(deep, samples):
     np.save("x.npy", samples)
     output = deep.with_stem("q")

@@ -113,6 +113,7 @@ def test_a_poor_model_is_repaired_unless_the_users_bar_accepts_it(suffix):
 
 
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.thorough(but="1")
 def test_a_floor_holds_on_samples_that_chose_nothing(seed):
     net = Net(".onnx", seed=seed)
     hidden = net.op("Relu", [net.dense(net.dense("x", "a", bias=30), "b", bias=1)], "r")

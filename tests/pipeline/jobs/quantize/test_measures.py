@@ -51,6 +51,7 @@ def test_max_drop_is_met_on_held_out_samples(uneven, run, samples, labels):
 @pytest.mark.parametrize(
     ("net", "scheduler"), [(".tflite", "threads"), (".onnx", "processes")], indirect=["net"]
 )
+@pytest.mark.thorough(but="threads")
 def test_a_metric_gets_each_samples_index_and_outputs(scheduler, uneven, samples):
     wanted, output = infer(uneven, samples), uneven.with_stem("q")
 

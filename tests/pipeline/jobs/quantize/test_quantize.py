@@ -171,6 +171,7 @@ def test_refusals(cnn, calib, cli, tmp_path, arguments, message):
     assert re.search(message, cli("quantize", calib, *arguments.split(), status=1).err)
 
 
+@pytest.mark.thorough(but="tflite")
 def test_the_command_prints_its_table_and_none_of_the_quantizers_chatter(job):
     samples, model, output = job
     np.save("data.npy", samples)

@@ -16,6 +16,7 @@ def edit(change):
 
 
 @pytest.mark.parametrize("flags", [[], ["--min-sqnr", 28], ["--keep-int16", "second"]])
+@pytest.mark.thorough(but="flags0")
 def test_a_recipe_builds_the_same_model_with_no_search(flags, uneven, run):
     made = run(uneven, *flags, "--save-recipe", "r.json", method="auto")[0].read_bytes()
     output, outcome = run(

@@ -174,6 +174,7 @@ def test_one_operator_does_not_stop_the_model(kind, constant, net, run, samples)
     assert sqnr(infer(model, samples), infer(output, samples)) > 25
 
 
+@pytest.mark.thorough
 def test_a_range_that_aborts_the_runtime_is_found(run):
     net = Net(".tflite")
     net.op("Add", [net.op("Mul", [net.dense("x", "h"), [-1]], "minus"), "h"], "zero")
@@ -288,6 +289,7 @@ def random_network(suffix, seed):
 
 @pytest.mark.filterwarnings("ignore::calispan.CalispanWarning")
 @pytest.mark.parametrize("suffix", [".tflite", ".onnx"])
+@pytest.mark.thorough(but="onnx")
 def test_random_graphs_end_as_working_models_or_clear_errors(suffix):
     assert sum(ends_well(suffix, seed) for seed in range(12)) >= 8
 

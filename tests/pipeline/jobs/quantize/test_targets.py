@@ -106,6 +106,7 @@ def in_toolchain(target, output, result):
         ("onert", "int8", 0),
     ],
 )
+@pytest.mark.thorough(but="None-0")
 def test_random_graphs_pass_the_real_checker(target, dtype, seed):
     need(target)
     model = random_graph(target, seed)

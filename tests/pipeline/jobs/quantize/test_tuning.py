@@ -48,6 +48,7 @@ def test_candidates_hold_the_plain_model_and_the_published_one(net, samples):
     assert calispan.quantize(samples, model, output, method="mse", overwrite=True).steps == []
 
 
+@pytest.mark.thorough(but="onnx")
 def test_the_model_is_the_same_on_any_schedule_and_after_an_interruption(net, samples, monkeypatch):
     def made(**options):
         calispan.quantize(samples, model, output, overwrite=True, **options)
@@ -68,6 +69,7 @@ def test_the_model_is_the_same_on_any_schedule_and_after_an_interruption(net, sa
     assert made(scheduler="sync", runs="kept.zarr") == expected
 
 
+@pytest.mark.thorough(but="onnx")
 def test_a_killed_job_resumes_its_tuning_and_its_search(uneven, samples, monkeypatch):
     def counted(self, recipes):
         builds.extend(recipes)
