@@ -128,8 +128,11 @@ def quantize(
         options.loaded_model(model, output),
     )
     settings = options.take_data_options(others)
-    state = {name: others[name] for name in ("state", "feed_back")}
-    entered = {x: calispan.load_model(described, signature=x, **state) for x in paths}
+    if feed_back := others.pop("feed_back"):
+        if len(paths) > 1:
+            raise click.UsageError("--feed-back is for one signature. Give data for only that.")
+        described = calispan.load_model(described, signature=min(paths), feed_back=feed_back)
+    entered = {x: calispan.load_model(described, signature=x, state=others["state"]) for x in paths}
     datasets = {x: options.opened_data(paths[x], entered[x], settings) for x in paths}
     result = calispan.quantize(datasets, described, output, progress=True, **others)
     if as_json:

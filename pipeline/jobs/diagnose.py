@@ -70,7 +70,7 @@ def diagnosed(
     channels = find_wide_channels(loaded, risk)
     drift = None if other is None else measure_drift(loaded, other)
 
-    commands = Commands(loaded, _path(runs), _path(model and model.path), _path(against), home)
+    commands = Commands(loaded, _path(runs), model.argument if model else "", _path(against), home)
     first = about_outliers(outliers, groups, loaded, commands)
     found = [first, *about_risk(risk, outliers, first.level == "problem", commands)]
     found += [*about_flags(risk, loaded, commands), *about_sameness(loaded, commands)]

@@ -16,10 +16,11 @@ from calispan.tasks.formats.ranges_json import read_ranges
 from calispan.tasks.formats.results import read_runs
 from calispan.tasks.frontends import ModelLike, load_model
 from calispan.tasks.frontends.hub import HUB
+from calispan.tasks.frontends.hugging_face import is_saved_model
 from calispan.tasks.graph.tensors import InputSpec
 from calispan.tasks.models.model import Model
 from calispan.tasks.statistics import OPTIONAL
-from calispan.tasks.storage.paths import as_path, is_file, is_folder
+from calispan.tasks.storage.paths import as_path, is_remote
 from calispan.tasks.support.errors import file_errors
 from calispan.tasks.support.python_terms import public
 
@@ -49,7 +50,7 @@ def inspect(
 
 def _summarise(path: Path, model: ModelLike | None, group: str) -> Summary:
     suffix = path.suffix.lower()
-    is_saved = is_folder(path) and is_file(path / "config.json")
+    is_saved = not is_remote(path) and path.is_dir() and is_saved_model(path)
     if suffix.lstrip(".") in (*FORMATS, "pt2") or is_saved:
         return _model(load_model(path))
     if suffix in ommd.SUFFIXES:

@@ -47,8 +47,11 @@ def criteria_for(
     if labels is not None and isinstance(dataset.labels, ColumnLabels):
         raise CalispanError("--labels and --label-column contradict each other. Give one.")
     count, threshold = _first_output(model)
+    if labels is None and not asking and isinstance(dataset.labels, FolderLabels) and not count:
+        return Criteria(())
     rows, places = _rows_of(dataset)
-    found = _labels(rows, labels, labels_for(name), count, asking)
+    classes = class_names(model.home) or class_names(dataset.home)
+    found = _labels(rows, labels, labels_for(name), classes, count, asking)
     if found is None:
         return Criteria(())
     if name != METRICS[0]:
@@ -58,8 +61,8 @@ def criteria_for(
         str(labels) if is_path(labels) else "labels" if labels is not None else rows.source.label
     )
     accuracy = Accuracy(label, found[places if places.shape[1] > 1 else places[:, 0]], threshold)
-    classes, counts = np.unique(accuracy.classes[np.asarray(dataset.samples)], return_counts=True)
-    shares = dict(zip(classes.tolist(), counts / counts.sum(), strict=True))
+    seen, counts = np.unique(accuracy.classes[np.asarray(dataset.samples)], return_counts=True)
+    shares = dict(zip(seen.tolist(), counts / counts.sum(), strict=True))
     return Criteria((), accuracy, name, partial(accuracy.by_chance, shares), gates=gates)
 
 
@@ -75,16 +78,28 @@ def _rows_of(dataset: Dataset) -> tuple[Dataset, NDArray[np.int64]]:
 
 
 def _first_output(model: Model) -> tuple[int | None, float]:
-    """How many classes it has, and above which value a single score means yes."""
+    """How many classes it has, if it is one row, and above which value a single score means yes."""
     graph = read_graph(with_content(model))
     first = output_parts(graph, model.entry)[0]
-    width = (graph.type_of(first.output).shape or (None,))[-1]
-    is_single = len(graph.type_of(first.output).shape or ()) == 1 and not width
-    return 2 if is_single else width and max(2, width), 0.5 if first.bounded else 0.0
+    shape = graph.type_of(first.output).shape or ()
+    count = (
+        2
+        if len(shape) < 2 and None in shape
+        else max(2, shape[-1])
+        if shape and shape[-1]
+        else None
+    )
+    is_row = set(shape[1:-1]) <= {1} and not first.selection
+    return count if is_row else None, 0.5 if first.bounded else 0.0
 
 
 def _labels(
-    dataset: Dataset, labels: LabelsLike | None, kind: str, count: int | None, asking: str
+    dataset: Dataset,
+    labels: LabelsLike | None,
+    kind: str,
+    classes: Sequence[str],
+    count: int | None,
+    asking: str,
 ) -> NDArray[Any] | None:
     """By sample. None if only subfolders could give them, and those are not the model's classes."""
     own, source = dataset.labels, dataset.source
@@ -96,7 +111,7 @@ def _labels(
             _carried(dataset, labels, asking), source.count, source.label, kind == CLASSES
         )
         return np.asarray(values.astype(np.int64) if kind == CLASSES else values)
-    items, classes = source.items_of(dataset.samples), class_names(dataset.home)
+    items = source.items_of(dataset.samples)
     if isinstance(own, FolderLabels):
         if (numbers := own.numbering(classes, count)) is None and asking:
             raise CalispanError(
@@ -112,17 +127,12 @@ def _labels(
 
 
 def _queries(dataset: Dataset) -> NDArray[Any]:
-    """Pairs with the same first text are ranked against each other. Without pairs, all are."""
-    own, numbers = dataset.labels, dict[Any, int]()
-    texts = (
-        own.queries(dataset.source.items_of(dataset.samples))
-        if isinstance(own, ColumnLabels)
-        else [""] * len(dataset)
-    )
-    return _by_sample(dataset, [numbers.setdefault(x, len(numbers)) for x in texts], np.int64)
+    """Without pairs, all samples are ranked against each other."""
+    own, items = dataset.labels, dataset.source.items_of(dataset.samples)
+    return _by_sample(dataset, own.queries(items) if isinstance(own, ColumnLabels) else 0, np.int64)
 
 
-def _by_sample(dataset: Dataset, values: Sequence[Any], dtype: Any) -> NDArray[Any]:
+def _by_sample(dataset: Dataset, values: Any, dtype: Any) -> NDArray[Any]:
     found = np.zeros(dataset.samples[-1] + 1, dtype)
     found[np.asarray(dataset.samples)] = values
     return found

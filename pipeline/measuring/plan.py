@@ -91,6 +91,7 @@ class Plan:
             "skipped": list(dataset.skipped),
             "versions": {name: version(name) for name in ("calispan", "numpy", *runtime)},
         }
+        recording |= {"feed_back": model.feedback_flags} if model and model.feedback else {}
         origins = dataset.samples, dataset.source.label, model.digest if model else ""
         return Subject(
             observed_tensors(dataset, model), (*ALWAYS, *self.optional), *origins, recording

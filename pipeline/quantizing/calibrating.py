@@ -18,6 +18,7 @@ from calispan.pipeline.quantizing.feeds import Feed
 from calispan.pipeline.quantizing.request import prepared_names
 from calispan.tasks.core.runs import Runs, concatenate, origins_of, take_columns, take_rows
 from calispan.tasks.datasets.dataset import Dataset
+from calispan.tasks.datasets.labels import ColumnLabels
 from calispan.tasks.diagnostics.suspects import Suspects, find_suspects
 from calispan.tasks.graph import Graph
 from calispan.tasks.methods import METHODS, statistics_for
@@ -28,7 +29,7 @@ from calispan.tasks.statistics import ALWAYS, statistic_named
 from calispan.tasks.steps import statistics_for_steps
 
 _SAVED_CHUNKS_PER_WORKER, _LARGEST_CHUNK = 4, 256
-_FEWEST_HELD_OUT, _MOST_SCORED = 8, 256
+_FEWEST_HELD_OUT, _MOST_SCORED, _MOST_SCORED_STREAMS = 8, 256, 8
 FEWEST_TO_HOLD_OUT = HELD_OUT_SHARE * _FEWEST_HELD_OUT
 
 
@@ -43,13 +44,22 @@ def some_to_score(feed: Feed, count: int = _MOST_SCORED) -> Feed:
 
 
 def _in_turn(dataset: Dataset) -> list[int]:
-    """At random, since data is often sorted by class. In a stream, neighbours are too alike."""
+    """At random, since data is often sorted by class."""
     samples, random = np.asarray(dataset.samples), np.random.default_rng(0)
-    if not dataset.stream:
+    if dataset.stream:
+        groups = dataset.streams_of(samples)
+        if not np.ptp(groups):  # Neighbours are too alike, so the end stands for later data.
+            return list(reversed(dataset.samples))
+        # Scoring runs all of a stream, so the first samples come from only a few.
+        together = min(_MOST_SCORED_STREAMS, max(1, len(set(groups)) // HELD_OUT_SHARE))
+    elif isinstance(dataset.labels, ColumnLabels) and dataset.labels.pairs:
+        # A ranking needs all of a query's rows.
+        groups, together = dataset.labels.queries(dataset.source.items_of(dataset.samples)), 1
+    else:
         return list(random.permutation(samples).tolist())
-    streams = dataset.streams_of(samples)
-    turns = random.permutation(streams.max() + 1)[streams]
-    return list(samples[np.lexsort((-samples, turns))].tolist())
+    _, groups = np.unique(groups, return_inverse=True)
+    turns = random.permutation(groups.max() + 1)[groups] // together
+    return list(samples[np.lexsort((random.random(len(samples)), turns))].tolist())
 
 
 class Recorded(NamedTuple):

@@ -38,8 +38,14 @@ class Destination(NamedTuple):
         if path.suffix.lower().lstrip(".") in FORMATS or not is_folder:
             return cls(path, {})
         name = model.path.stem if model.home else "model"
-        found = (x for x in settings_files(home) if _OF_A_MODEL.fullmatch(x.name)) if home else ()
-        settings = {path / x.relative_to(home).as_posix(): x for x in found} if home else {}
+        # The model's own configuration wins, and the processor that was used does.
+        settings = {
+            path / file.relative_to(folder).as_posix(): file
+            for folder in filter(None, (model.home, home))
+            for file in settings_files(folder)
+            if _OF_A_MODEL.fullmatch(file.name)
+            and (file.name != "config.json" or folder == (model.home or home))
+        }
         return cls(path / f"{name}.{model.format}", settings, True)
 
     @contextmanager

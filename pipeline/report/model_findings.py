@@ -119,8 +119,7 @@ def _command(account: Account, home: Path, kind: str, *flags: str) -> str:
     model = account.model
     signature = ["--signature", model.signature] if model.signature else []
     signature += ["--state", model.state] if model.state else []
-    for output, place in model.feedback:
-        signature += ["--feed-back", f"{model.outputs[output]}={model.inputs[place].name}"]
+    signature += model.feedback_flags
     return command_line(
         "quantize",
         *(account.dataset.arguments or ["<DATA>"]),

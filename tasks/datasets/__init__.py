@@ -125,7 +125,7 @@ def open_dataset(
 
 def _fitted(dataset: Dataset, model: Model) -> Dataset:
     model.check_calibratable()
-    return replace(dataset.for_model(model), home=model.home or dataset.home)
+    return replace(dataset.for_model(model), home=dataset.home or model.home)
 
 
 def _unfitted(
@@ -156,7 +156,7 @@ def _unfitted(
     reading.check_used(source)
     if not isinstance(source, ArraySource | OneHdf5Source):
         check_no_group(source.label, reading.group)
-    home = (model and model.home) or reading.home(model)
+    home = reading.home(model)
     return Dataset(source, range(source.count), arguments=arguments, labels=labels, home=home)
 
 

@@ -27,7 +27,8 @@ from calispan.tasks.support.errors import (
 )
 
 SUFFIXES = (".wav", ".flac", ".ogg", ".oga", ".opus", ".mp3")
-_LONGEST_SECONDS = 120  # Attention over more would take gigabytes.
+# A file is decoded one block at a time. Attention over more than one would take gigabytes.
+_BLOCK_SECONDS = 120
 _RATE, _MASK = re.compile(r"sr|(sampl(e|ing)_?)?rate"), re.compile(r".*mask")
 # libsndfile notes so that a WAV file is shorter than its header says.
 _CUT_OFF = re.compile(r"data : (\d+) \(should be (\d+)\)")
@@ -89,18 +90,23 @@ class AudioSource(Wrapping):
         return list((np.searchsorted(self.starts, samples, "right") - 1).tolist())
 
     def read(self, samples: Sequence[int]) -> Iterator[Sample]:
-        _, frame, hop = self.listening
-        pairs = zip(self.items_of(samples), samples, strict=True)
-        for item, own in groupby(pairs, lambda pair: pair[0]):
-            wanted, (name,) = [sample for _, sample in own], self.inner.records[item]
-            with self._naming(name, wanted[0]):
-                sound = self._sound(name)
-                for sample in wanted:
-                    if frame and self.starts is not None:
-                        part = sound[(sample - self.starts[item]) * (hop or frame) :][:frame]
-                        yield Sample(self._tensors(np.pad(part, (0, frame - len(part)))), name)
-                    else:
-                        yield Sample(self._tensors(sound), name)
+        rate, frame, hop = self.listening
+        assert rate
+
+        def place(item: int, sample: int) -> tuple[int, int, int]:
+            """Its file, the block of that file, and its start in the block."""
+            number = 0 if self.starts is None else sample - int(self.starts[item])
+            return item, *divmod(number * (hop or frame or 0), _BLOCK_SECONDS * rate)
+
+        places = zip(map(place, self.items_of(samples), samples), samples, strict=True)
+        for (item, block), own in groupby(places, lambda each: each[0][:2]):
+            wanted, (name,) = list(own), self.inner.records[item]
+            with self._naming(name, wanted[0][1]):
+                sound = self._sound(name, block)
+                for (*_, start), _ in wanted:
+                    part = sound[start:][:frame]
+                    part = np.pad(part, (0, frame - len(part))) if frame else part
+                    yield Sample(self._tensors(part), name)
 
     def for_model(self, model: Model | None, first: int = 0) -> Self:
         source = self
@@ -154,7 +160,10 @@ class AudioSource(Wrapping):
             return max(1, 1 + (file.frames * rate // file.samplerate - frame) // (hop or frame))
         return 1
 
-    def _sound(self, name: str) -> NDArray[np.float32]:
+    def _sound(self, name: str, block: int) -> NDArray[np.float32]:
+        """From the block's start, and a frame past its end. The resampler gets a second more."""
+        (wanted, frame, _), margin = self.listening, min(1, block)
+        assert wanted
         with self._opened(name) as file:
             lengths = [list(map(int, x)) for x in _CUT_OFF.findall(file.extra_info)]
             if any(found + 1 < stated < _NO_LENGTH for stated, found in lengths):
@@ -162,18 +171,20 @@ class AudioSource(Wrapping):
             is_cut = self.listening.frame_length or getattr(
                 self.processor and self.processor.tool, "n_samples", 0
             )
-            if file.frames > _LONGEST_SECONDS * file.samplerate and not is_cut:
+            if file.frames > _BLOCK_SECONDS * file.samplerate and not is_cut:
                 raise UndecodableError(
-                    f"it is longer than {_LONGEST_SECONDS} s, and no --frame-length N cuts it up"
+                    f"it is longer than {_BLOCK_SECONDS} s, and no --frame-length N cuts it up"
                 )
-            values, rate = file.read(dtype="float32", always_2d=True).mean(axis=1), file.samplerate
+            rate, seconds = file.samplerate, margin + _BLOCK_SECONDS + (frame or 0) // wanted + 2
+            if block:
+                file.seek((block * _BLOCK_SECONDS - margin) * rate)
+            values = file.read(seconds * rate, "float32", always_2d=True).mean(axis=1)
         if not len(values) or not np.isfinite(values).all():
             raise UndecodableError("it holds no sound, or values that are not finite")
-        wanted = self.listening.sample_rate
         found = (
             values if rate == wanted else require("soxr", "audio").resample(values, rate, wanted)
         )
-        return np.asarray(found)
+        return np.asarray(found[margin * wanted :])
 
     def _tensors(self, sound: NDArray[np.float32]) -> list[NDArray[Any]]:
         rate = self.listening.sample_rate

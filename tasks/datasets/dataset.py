@@ -89,9 +89,13 @@ class Dataset:
         if raw:
             (stored,) = self.source.read([sample])
             return np.frombuffer(stored.tensors[input].tobytes(), np.uint8)
-        (loaded,) = self.chunk([sample]).load()
-        fed = dict(self.fed_back)
-        return [x for place, x in enumerate(loaded.tensors) if place not in fed][input]
+        (loaded,) = self.chunk([sample]).without_state.load()
+        return loaded.tensors[input]
+
+    @property
+    def without_state(self) -> "Dataset":
+        """Its samples have only the `inputs` that the data holds."""
+        return replace(self, fed_back=()) if self.fed_back else self
 
     def __repr__(self) -> str:
         kind = "raw sample" if self.raw else "sample"
@@ -244,7 +248,7 @@ class Dataset:
         waiting: list[Sample] = []
         shapes: list[tuple[int, ...]] = []
         room = 0
-        for sample in self.source.read(self.samples) if raw else self.load():
+        for sample in self.source.read(self.samples) if raw else self.without_state.load():
             if waiting and shapes != [tensor.shape for tensor in sample.tensors]:
                 yield _pack_batch(waiting)
                 waiting = []

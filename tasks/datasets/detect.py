@@ -127,10 +127,12 @@ def _folder(path: Path, media: Media) -> Source:
     own = [name for name in names if "/" not in name]
     kinds = {
         "images": ending(names, images.SUFFIXES),
-        "recordings": ending(names, audio.SUFFIXES),
         ".npy files": ending(own, (".npy",)),
         "raw files": ending(own, RAW_SUFFIXES),
     }
+    # Features may lie beside the recordings that they were made from.
+    if any(media.listening) or media.home or not any(kinds.values()):
+        kinds["recordings"] = ending(names, audio.SUFFIXES)
     (kind, most), (rival, next_most), *_ = sorted(kinds.items(), key=lambda item: -len(item[1]))
     # One file of another kind may be the labels, or a preview.
     if next_most and len(next_most) >= min(len(most), max(2, _RIVAL_SHARE * len(most))):

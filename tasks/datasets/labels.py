@@ -1,7 +1,8 @@
 """The labels that come with the data: a table's column, or the subfolders that hold its files."""
 
+import hashlib
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -9,8 +10,9 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from calispan.tasks.support.errors import CalispanError, listing
+from calispan.tasks.support.errors import BadSampleError, CalispanError, listing
 
+_SPLITS = {"train", "training", "val", "valid", "validation", "dev", "test"}
 _YES_OR_NO = {"false": 0, "no": 0, "negative": 0, "true": 1, "yes": 1, "positive": 1}
 
 
@@ -42,36 +44,32 @@ class ColumnLabels:
     def texts(self, items: Sequence[int]) -> list[str]:
         return [text for _, text in self._cells(items)]
 
-    def queries(self, items: Sequence[int]) -> list[Any]:
-        return [cells[0] if self.pairs else "" for _, cells in self.rows.read(items)]
+    def queries(self, items: Sequence[int]) -> NDArray[np.int64]:
+        """A number for each, which is the same for pairs with the same first text."""
+        texts = (str(cells[0]) if self.pairs else "" for _, cells in self.rows.read(items))
+        digests = (hashlib.blake2b(text.encode(), digest_size=7).digest() for text in texts)
+        return np.fromiter(map(int.from_bytes, digests), np.int64, len(items))
 
     def numbers(self, items: Sequence[int], classes: Sequence[str], whole: bool) -> NDArray[Any]:
         """Each is a number or one of the `classes`. With `whole`, it must be a class's number."""
-        known, found = _numbered(classes), []
-        for place, text in self._cells(items):
-            number = known.get(_plain(text), math.nan)
-            with suppress(ValueError):
-                number = float(text.replace(",", ".")) if math.isnan(number) else number
-            number = (
-                _YES_OR_NO.get(_plain(text), number)
-                if len(classes) < 3 and math.isnan(number)
-                else number
-            )
+        known = (_YES_OR_NO if len(classes) < 3 else {}) | _numbered(classes)
+        found = np.empty(len(items))
+        for row, (place, text) in enumerate(self._cells(items)):
+            found[row] = number = known.get(_plain(text), _number(text))
             if not math.isfinite(number) or (whole and (number < 0 or number % 1)):
                 names = f", or one of {listing(classes, 20)}" if classes else ""
-                expected = "the number of a class, from 0" if whole else "a number"
-                raise CalispanError(f"{place} is '{text[:60]}'. Expected {expected}{names}.")
-            found.append(number)
-        return np.array(found, float)
+                expected = f"the number of a class, from 0{names}" if whole else f"a number{names}"
+                others = " For other labels, give a --metric, such as rmse or wer." * whole
+                raise CalispanError(f"{place} is '{text[:60]}'. Expected {expected}.{others}")
+        return found
 
-    def _cells(self, items: Sequence[int]) -> list[tuple[str, str]]:
-        rows, found = self.rows, []
+    def _cells(self, items: Sequence[int]) -> Iterator[tuple[str, str]]:
+        rows = self.rows
         for item, (number, cells) in zip(items, rows.read(items), strict=True):
             place = f"{rows.label}: {rows.unit} {number}: '{rows.names[-1]}'"
             if not (text := "" if cells[-1] is None else str(cells[-1]).strip()):
-                raise CalispanError(f"{place} is empty. Fill it in, or give --exclude {item}.")
-            found.append((place, text))
-        return found
+                raise BadSampleError(f"{place} is empty. Fill it in, or give --exclude {item}.")
+            yield place, text
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,10 +88,11 @@ class FolderLabels:
         """
         names, known = sorted(set(self.folders)), _numbered(classes)
         if all(_plain(name) in known for name in names):
-            return {name: int(known[_plain(name)]) for name in names}
+            return {name: known[_plain(name)] for name in names}
         if count and all(name.isdecimal() and int(name) < count for name in names):
             return {name: int(name) for name in names}
-        return {name: i for i, name in enumerate(names)} if len(names) == count else None
+        are_classes = len(names) == count and not _SPLITS.issuperset(map(_plain, names))
+        return {name: i for i, name in enumerate(names)} if are_classes else None
 
 
 def folder_labels(label: str, files: Sequence[str]) -> FolderLabels | None:
@@ -103,7 +102,7 @@ def folder_labels(label: str, files: Sequence[str]) -> FolderLabels | None:
     return FolderLabels(label, [name.partition("/")[0] for name in files])
 
 
-def _numbered(classes: Sequence[str]) -> dict[str, float]:
+def _numbered(classes: Sequence[str]) -> dict[str, int]:
     """ImageNet's classes each have several names. One that two classes share means neither."""
     found: dict[str, set[int]] = {}
     for number, names in enumerate(classes):
@@ -112,6 +111,12 @@ def _numbered(classes: Sequence[str]) -> dict[str, float]:
     alone = {name: min(own) for name, own in found.items() if len(own) == 1}
     whole = [_plain(name) for name in classes]
     return alone | {name: i for i, name in enumerate(whole) if whole.count(name) == 1}
+
+
+def _number(text: str) -> float:
+    with suppress(ValueError):
+        return float(text.replace(",", "."))
+    return math.nan
 
 
 def _plain(name: str) -> str:

@@ -44,7 +44,8 @@ class Commands:
 
     def quantize(self) -> str:
         suffix = PurePosixPath(self._model).suffix
-        name = f"int8{suffix}" if suffix else ""
+        is_known = self._model and not self._model.startswith("<")
+        name = f"int8{suffix if suffix in ('.tflite', '.circle') else '.onnx'}" if is_known else ""
         return self._line(
             "quantize", *self._data(), *(self._output(name) if name else ["-o", "<OUTPUT>"])
         )
@@ -87,6 +88,7 @@ class Commands:
             yield from ("--signature", source["signature"])
         if source.get("state"):
             yield from ("--state", source["state"])
+        yield from source.get("feed_back", ())
         if source and chosen:
             kept = samples if without is None else np.delete(samples, without)
             yield from choosing(kept, source["available"], int(samples.max()) + 1)

@@ -1,7 +1,7 @@
 """A saved Hugging Face model, exported with inputs from its own processor."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -28,23 +28,36 @@ _NAMES = {"input_values": {1: "samples"}, "pixel_values": {2: "height", 3: "widt
 
 def from_folder(folder: Path, label: str, to: str) -> Model:
     """If it has no PyTorch weights, a model file in it is taken as it is."""
-    weights = next(filter(None, (sorted(folder.glob(x)) for x in WEIGHTS)), [])
-    config = read_settings(folder / "config.json")
+    weights, config = _weights(folder), read_settings(folder / "config.json")
     if not (weights and config):
-        names = dict.fromkeys((*ONNX_FILES, *(f"model.{suffix}" for suffix in FORMATS)))
-        if not (file := next((folder / x for x in names if (folder / x).is_file()), None)):
+        if not (file := _model_file(folder)):
             raise CalispanError(
                 f"{label}: is no saved model. Expected config.json with model.safetensors, as "
                 "save_pretrained writes them, or a model.onnx."
             )
         return replace(read_model_file(file), label=label, home=folder)
     # A decoder's inputs come from generating, which no sample of the data does.
-    if encodes := bool(config.get("is_encoder_decoder")) and config.get("model_type") != "detr":
+    kind = "".join(config.get("architectures") or ["Model"])
+    generates = kind.endswith(("Generation", "Model")) and "Detr" not in kind
+    if encodes := bool(config.get("is_encoder_decoder")) and generates:
         log.info(f"{label} has an encoder and a decoder. Only the encoder is taken.")
     name = f"{'encoder_' * encodes}model.{to}"
     write = partial(_export, folder, label, config, encodes)
     found = exports.cached(label, name, [*weights, *settings_files(folder)], write)
     return replace(found, home=folder)
+
+
+def is_saved_model(folder: Path) -> bool:
+    return (folder / "config.json").is_file() and bool(_weights(folder) or _model_file(folder))
+
+
+def _weights(folder: Path) -> list[Path]:
+    return next(filter(None, (sorted(folder.glob(pattern)) for pattern in WEIGHTS)), [])
+
+
+def _model_file(folder: Path) -> Path | None:
+    names = (*ONNX_FILES, *(f"model.{suffix}" for suffix in FORMATS))
+    return next((folder / name for name in names if (folder / name).is_file()), None)
 
 
 def _export(folder: Path, label: str, config: Mapping[str, Any], encodes: bool, path: Path) -> None:
@@ -85,7 +98,9 @@ def _is_spare(weights: str) -> bool:
 
 def _examples(folder: Path, label: str, model: Any) -> list[dict[str, Any]]:
     """Batches of several sizes. Padding is among them, so that the mask is checked too."""
-    if not (kind := processors.kind_of(folder)):
+    if not (kind := processors.kind_of(folder)) and model.main_input_name == "input_ids":
+        return _token_examples(model)
+    if not kind:
         raise CalispanError(
             f"{label}: has no tokenizer or processor, so its inputs are unknown. Save that into "
             "the same folder, with its save_pretrained."
@@ -111,7 +126,25 @@ def _examples(folder: Path, label: str, model: Any) -> list[dict[str, Any]]:
     return [{name: np.asarray(batch[name]) for name in taken} for batch in batches]
 
 
-def _padded(rows: list[Mapping[str, list[int]]]) -> dict[str, list[list[int]]]:
+def _token_examples(model: Any) -> list[dict[str, Any]]:
+    """For a checkpoint that was saved without its tokenizer."""
+    names = ["input_ids", "attention_mask"]
+    names += ["token_type_ids"] * (getattr(model.config, "type_vocab_size", 0) > 1)
+    random, size = np.random.default_rng(0), model.config.vocab_size
+    rows = [
+        dict(
+            zip(
+                names,
+                (random.integers(size // 2, size, n).tolist(), [1] * n, [0] * n),
+                strict=False,
+            )
+        )
+        for n in (9, 5, 7)
+    ]
+    return [{x: np.array(y) for x, y in _padded(own).items()} for own in (rows, rows[1:2])]
+
+
+def _padded(rows: Sequence[Mapping[str, list[int]]]) -> dict[str, list[list[int]]]:
     """With zeros, since not every tokenizer has a token for it."""
     longest = max(len(row["input_ids"]) for row in rows)
     return {x: [row[x] + [0] * (longest - len(row[x])) for row in rows] for x in rows[0]}

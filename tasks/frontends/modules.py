@@ -15,6 +15,7 @@ from calispan.tasks.models.model import Model
 from calispan.tasks.support.errors import CalispanError, listing
 
 Item = Mapping[str, NDArray[Any]]
+_OPTIONAL = re.compile("mask|ids")
 _NO_INPUTS = re.compile(r"labels?|targets?|(start|end)_positions")
 
 
@@ -49,16 +50,24 @@ def _inputs(module: Any, item: Item, label: str) -> tuple[list[str], list[str], 
     named = [x for x in named if x in needed or not _NO_INPUTS.fullmatch(x)]
     if named and set(needed) <= set(named):
         return named, named, True
-    keys = [x for x in item if not _NO_INPUTS.fullmatch(x)]
-    count = max(1, len(needed))
-    if len(keys) < count or (
-        len(keys) > count and not all(x[-1:].isdigit() or not x for x in keys)
-    ):
+    keys, count = [x for x in item if not _NO_INPUTS.fullmatch(x)], max(1, len(needed))
+    by_place = all(re.fullmatch(r"(arr_)?\d+", key) for key in keys)
+    if len(keys) < count or (len(keys) > count and not by_place):
         raise CalispanError(
             f"{label}: takes {listing(needed or (x.name for x in plain))}, but the samples hold "
             f"{listing(item)}. Name them after its arguments, or give tuples."
         )
-    return keys[:count], needed or [plain[0].name if plain else "input"], False
+    if not by_place:
+        return keys, keys, False
+    # An optional argument takes the member in its place. The last member is usually the label.
+    for key, parameter in list(zip(keys, plain, strict=False))[count:]:
+        is_alike = item[key].shape == item[keys[0]].shape and _OPTIONAL.search(parameter.name)
+        if _NO_INPUTS.fullmatch(parameter.name) or (key == keys[-1] and not is_alike):
+            break
+        if item[key].ndim < min(2, item[keys[0]].ndim) and parameter.default is not None:
+            break
+        count += 1
+    return keys[:count], [x.name for x in plain[:count]] or ["input"], False
 
 
 def _has_batch_axis(call: pytorch.Call, batch: pytorch.Batch) -> bool:

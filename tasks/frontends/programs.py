@@ -39,6 +39,13 @@ def _export(program: Any, label: str, path: Path) -> None:
             f"{label}: its example inputs are missing, or are not all plain tensors. Export it "
             "again with tensors as its only arguments."
         )
+    if any(x.is_floating_point() and x.dtype != torch.float32 for x in given):
+        raise CalispanError(f"{label}: its inputs are not float32. Export model.float() instead.")
+    if any(map(_is_training, program.graph.nodes)):
+        raise CalispanError(
+            f"{label}: was exported in training mode, so its dropout or batch norm would not be "
+            "that of inference. Export model.eval() instead."
+        )
     with pytorch.failure_named(label, "cannot be run"):
         module = program.module(check_guards=False)
         module.validate_inputs = False
@@ -52,13 +59,21 @@ def _export(program: Any, label: str, path: Path) -> None:
             converters.to_onnx(program, (), path, input_names=names, output_names=outputs)
         pytorch.check(call, batches, label, path)
         return
-    if path.suffix == ".onnx" and _rows_are_apart(call, *batches[:2]):
+    if _rows_are_apart(call, *batches[:2]):
         with suppress(CalispanError):
             pytorch.export(call, batches[:2], label, path)
             return
     if path.suffix == ".onnx":
         log.info(f"{label} works only with the batch size that it was exported with.")
     pytorch.export(call, batches[:2], label, path, has_batch_axis=False)
+
+
+def _is_training(node: Any) -> bool:
+    """A batch norm that keeps no statistics is the same in both modes."""
+    schema = getattr(node.target, "_schema", None)
+    given = dict(zip((x.name for x in schema.arguments), node.args, strict=False)) if schema else {}
+    drops = given.get("train") and (given.get("p") or given.get("dropout"))
+    return bool(drops or (given.get("training") and given.get("running_mean") is not None))
 
 
 def _rows_are_apart(call: pytorch.Call, first: pytorch.Batch, second: pytorch.Batch) -> bool:

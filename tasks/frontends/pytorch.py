@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from calispan.tasks.backends import open_session, read_model_file, with_content
 from calispan.tasks.backends.protocol import Probes
 from calispan.tasks.frontends import converters
-from calispan.tasks.support.errors import CalispanError, log
+from calispan.tasks.support.errors import CalispanError, listing, log
 
 Batch = Sequence[NDArray[Any]]
 _MOST_ERROR, _MOST_DIFFERENT = 2e-3, 0.01  # 54 dB is far above what int8 leaves.
@@ -100,7 +100,7 @@ def export(
     if path.suffix == ".onnx" and has_batch_axis:
         # An axis of length 1 would be taken for one that always has that length.
         example, checks = _rows(example, 2), [*checks, _rows(checks[-1], 1), _rows(checks[-1], 3)]
-    log.info(f"Exporting {label} to {path.suffix}.")
+    log.info(f"Exporting {label} to {path.suffix}, with {listing(call.names)} as its input.")
     with failure_named(label, "cannot be exported"):
         outputs, given = list(call.run(example)), tuple(map(as_tensor, example))
         if not outputs:

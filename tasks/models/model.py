@@ -153,6 +153,11 @@ class Model:
         return replace(self, inputs=inputs) if fed else self
 
     @property
+    def feedback_flags(self) -> list[str]:
+        pairs = (f"{self.outputs[x]}={self.inputs[y].name}" for x, y in self.feedback)
+        return [word for pair in pairs for word in ("--feed-back", pair)]
+
+    @property
     def keeps_state(self) -> bool:
         return bool(self.stateful or self.feedback)
 

@@ -19,7 +19,7 @@ from calispan.tasks.support.stopping import check_not_stopped
 
 def pack_chunk(chunk: Dataset, input: int, axis: int, shape: tuple[int, ...]) -> NDArray[Any]:
     tensors = []
-    for index, sample in zip(chunk.samples, chunk.load(), strict=True):
+    for index, sample in zip(chunk.samples, chunk.without_state.load(), strict=True):
         check_not_stopped()
         tensors.append(sample.tensors[input])
         if tensors[-1].shape != shape:

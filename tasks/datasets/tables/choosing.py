@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from decimal import Decimal
 from typing import Any
 
 from calispan.tasks.datasets.media import SAMPLE_SUFFIXES
@@ -50,7 +51,7 @@ def other_columns(
         inputs = [plain(spec.name) for spec in model.inputs] if model else []
         by_name = {plain(table.names[place]): place for place in kinds}
         files = [place for place, kind in kinds.items() if kind == FILES]
-        if inputs and by_name.keys() >= set(inputs):
+        if model and by_name.keys() >= set(inputs) and _is_whole(table, by_name[inputs[0]], model):
             named = [by_name[name] for name in inputs]
         elif files[1:]:
             raise CalispanError(
@@ -67,6 +68,13 @@ def other_columns(
             "text, give --tokenizer. Other columns must all hold numbers, or all paths of files."
         )
     return found.pop(), named
+
+
+def _is_whole(table: Table, place: int, model: Model) -> bool:
+    """Whether one column can be all of an input. A row of x, y and z may be for an input x."""
+    cell, (spec, *others) = table.first_rows()[0][place], model.inputs
+    is_one = len(spec.shape) < 2 or set(spec.shape[1:]) == {1}
+    return bool(others or is_one or isinstance(cell, list) or _kind(cell) == FILES)
 
 
 def _all_numbers(table: Table, kinds: dict[int, str], model: Model | None) -> list[int]:
@@ -102,7 +110,7 @@ def _kinds(table: Table, label: Sequence[int]) -> dict[int, str]:
 
 def _kind(cell: Any) -> str:
     if not isinstance(cell, str):
-        return NUMBERS if isinstance(cell, int | float | list) else TEXT
+        return NUMBERS if isinstance(cell, int | float | Decimal | list) else TEXT
     if NUMBER.fullmatch(cell.strip()) or plain(cell) in ("true", "false"):
         return NUMBERS
     return FILES if cell.strip().lower().endswith(SAMPLE_SUFFIXES) else TEXT

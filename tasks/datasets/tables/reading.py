@@ -39,7 +39,8 @@ class Table(NamedTuple):
 
 
 def is_empty(cell: Any) -> bool:
-    return cell is None or (isinstance(cell, str) and not cell.strip())
+    """pandas writes NaN for an empty cell."""
+    return not cell.strip() if isinstance(cell, str) else cell is None or cell != cell
 
 
 def open_table(path: Path, wanted: Sequence[str]) -> Table:

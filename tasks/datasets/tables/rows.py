@@ -49,9 +49,9 @@ class Rows:
                 yield msgspec.msgpack.decode(rows.read(length))
 
     def filled(self, samples: Sequence[int], width: int) -> Iterator[tuple[str, Sequence[Any]]]:
-        """Each row's place in words, and its first cells, of which none is empty."""
+        """Each row's place in words, and its first cells. No cell is empty, not even the label."""
         for sample, (number, cells) in zip(samples, self.read(samples), strict=True):
-            for name, cell in zip(self.names, cells[:width], strict=False):
+            for name, cell in zip(self.names, cells, strict=True):
                 if is_empty(cell):
                     raise self.bad(sample, f"{self.unit} {number}", f"'{name}' is empty")
             yield f"{self.unit} {number}", cells[:width]

@@ -65,6 +65,14 @@ def test_recordings_are_cut_into_frames(cli):
     cli("record", "d", "--model", cell(), *flags, "-o", "r.zarr")
     found = calispan.read_runs("r.zarr").select("y").minima[:, 0]
     np.testing.assert_allclose(found, streamed("m.onnx")[:, 0].min(axis=1), 1e-4)
+    commands = [x.detail for x in calispan.diagnose("r.zarr").findings if "--model" in x.detail]
+    assert commands and all("--feed-back next=state" in x for x in commands)
+    packed = calispan.lazy_array(
+        calispan.open_dataset(
+            "d", calispan.load_model("m.onnx", feed_back=FEED_BACK), sample_rate=8000
+        )
+    )
+    assert np.array_equal(packed.compute()[:, 0], np.vstack(FILES))
 
 
 def test_a_quantized_model_is_scored_on_its_own_state(folder):

@@ -7,6 +7,7 @@ import pytest
 import soundfile
 
 import calispan
+from calispan.tasks.datasets import audio
 from tests.control_flow import onnx_model
 from tests.deployed import sqnr
 from tests.helpers import refused, warned
@@ -65,3 +66,20 @@ def test_a_damaged_recording_is_named_or_skipped(kept, message, frame_length):
     with warned("skipping 1 bad sample"):
         runs = calispan.record(calispan.open_dataset("d", model, skip_bad=1, **options), model)
     assert runs.samples.tolist() == [0, 2]
+
+
+def test_a_long_recording_is_read_in_blocks_that_join(monkeypatch):
+    monkeypatch.setattr(audio, "_BLOCK_SECONDS", 2)
+    written("a.wav", sound(7, 11025), 11025, subtype="FLOAT")
+    dataset = calispan.open_dataset("d", sample_rate=8000, frame_length=3000)
+    found = np.concatenate([x.tensors[0][0] for x in dataset.load()])
+    assert len(found) == 54000 and sqnr(sound(7, 8000)[99:54000], found[99:]) > 80
+    with refused("longer than 2 s, and no frame_length"):
+        calispan.open_dataset("d", sample_rate=8000)
+
+
+def test_features_beside_their_recordings_are_the_samples():
+    for name in "ab":
+        written(f"{name}.wav", sound(1, 8000))
+        np.save(f"d/{name}.npy", np.ones(3, "f4"))
+    assert calispan.open_dataset("d").read(1).shape == (3,)

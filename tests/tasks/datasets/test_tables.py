@@ -54,6 +54,8 @@ SAVED = {
     "capitals.CSV": CLEAN.replace("id,text,label", "ID, Text ,Label"),
     "title.csv": "Reviews, May 2024\n\n" + CLEAN,
     "sheet.csv": "Reviews,,\n,,\n" + CLEAN.replace("\n8", "\n,,\n  \n\n8") + ",,\n",
+    "trailing.csv": CLEAN.replace("1\n", "1,\n").replace("0\n", "0,\n"),
+    "titled.csv": "Reviews\n\n" + FRAME[["text"]].to_csv(index=False),
     "alone.csv": FRAME[["text"]].to_csv(index=False),
     "records.jsonl": "\n" + FRAME.to_json(orient="records", lines=True).replace("\n", "\r\n\n"),
 }
@@ -105,6 +107,8 @@ def test_a_fault_is_named_with_its_line(text, column, message):
 def test_other_files_that_are_no_sound_table():
     with refused("t.jsonl: line 2 is not a JSON object"):
         opened('{"a": "good"}\n{"a": \n', "t.jsonl", tokenizer="tokenizer.json")
+    with refused("t.jsonl: line 2: 'a' is empty"):
+        ids(opened('{"a": "good"}\n{"a": NaN, "b": 1}', "t.jsonl", tokenizer="tokenizer.json"))
     with refused("t.parquet: not a Parquet file"):
         opened("PAR1", "t.parquet", tokenizer="tokenizer.json")
     Path("t.csv").write_text(CLEAN, "utf-16")
@@ -180,3 +184,18 @@ def test_memory_does_not_grow_with_the_table(suffix):
         return found
 
     assert peak(1000) + 50_000 > peak(20_000)
+
+
+def test_numbers_name_the_columns_of_a_table_with_no_header(tabular):
+    found = opened("0.5,2,1,3\n0.7,3,0,4\n", model=tabular, column=["1", "2", "4"])
+    assert np.allclose(ids(found), [[0.5, 2, 3], [0.7, 3, 4]])
+
+
+def test_a_column_with_the_inputs_name_can_be_one_of_its_values(tabular):
+    assert ids(opened("x,y,z\n1,2,3\n", model=tabular)) == [[1, 2, 3]]
+
+
+def test_a_row_with_no_label_can_be_skipped(tabular):
+    dataset = opened("a,b,c,y\n1,2,3,0\n4,5,6,\n", model=tabular, label_column="y", skip_bad=1)
+    with warned("skipping 1 bad sample"):
+        assert calispan.record(dataset, tabular).samples.tolist() == [0]

@@ -133,3 +133,16 @@ def test_a_folder_that_is_no_model():
     Path("empty").mkdir()
     with refused("empty: is no saved model"):
         calispan.load_model("empty")
+
+
+@pytest.mark.thorough
+def test_a_checkpoint_takes_a_tokenizer_from_elsewhere(cli):
+    pretrained.saved("bert", "checkpoint")
+    Path("words").mkdir()
+    for file in Path("checkpoint").glob("token*"):
+        file.rename(f"words/{file.name}")
+    Path("s.txt").write_text("\n".join(pretrained.sentences(SAMPLES)))
+    cli("quantize", "s.txt", "--model", "checkpoint", "--tokenizer", "words", "-o", "out")
+    assert {"config.json", "tokenizer.json", "model.onnx"} <= {
+        x.name for x in Path("out").iterdir()
+    }

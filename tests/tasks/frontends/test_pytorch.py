@@ -159,3 +159,33 @@ def test_other_files_of_pytorchs_are_named(name, message):
     Path(name).write_bytes(b"weights")
     with refused(message):
         calispan.load_model(name)
+
+
+@pytest.mark.parametrize(
+    ("forward", "item", "wanted"),
+    [
+        (
+            lambda self, ids=None, mask=None, labels=None: 0,
+            {"0": 2, "1": 2, "2": 1},
+            ["ids", "mask"],
+        ),
+        (lambda self, ids=None, mask=None, labels=None: 0, {"0": 2, "1": 2}, ["ids", "mask"]),
+        (lambda self, x, mask=None: 0, {"0": 2, "1": 1}, ["x"]),
+        (lambda self, x, targets=None: 0, {"0": 2, "1": 2}, ["x"]),
+        (lambda self, x, scale=1: 0, {"0": 2, "1": 1, "2": 1}, ["x"]),
+        (lambda self, x: 0, {"image": 2, "label": 1}, ["image"]),
+        (lambda self, a, b=None, labels=None: 0, {"b": 2, "labels": 1, "a": 2}, ["a", "b"]),
+    ],
+)
+def test_which_members_of_an_item_are_inputs(torch, forward, item, wanted):
+    from calispan.tasks.frontends.modules import _inputs
+
+    arrays = {name: np.zeros((3,) * rank) for name, rank in item.items()}
+    assert _inputs(module(torch, forward), arrays, "it")[1] == wanted
+
+
+@pytest.mark.parametrize("layer", ["Dropout", "BatchNorm1d"])
+def test_a_program_in_training_mode_is_refused(torch, layer):
+    net = getattr(torch.nn, layer)(0.5 if layer == "Dropout" else 4)
+    with refused("training mode"):
+        calispan.load_model(torch.export.export(net, (torch.randn(2, 4),)))

@@ -1,6 +1,7 @@
 """Metrics over the whole set, and the labels that come with the data."""
 
 import json
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,8 @@ from scipy import stats
 from sklearn import metrics
 
 import calispan
+from calispan.pipeline.quantizing.calibrating import divide
+from calispan.pipeline.quantizing.feeds import Feed
 from tests import models, pretrained
 from tests.deployed import infer
 from tests.helpers import random_samples, refused
@@ -104,6 +107,24 @@ def test_pairs_are_ranked_within_their_query():
     options = {"tokenizer": "tokenizer.json", "column": ["q", "p"], "label_column": "r"}
     data = calispan.open_dataset("t.csv", pair[0], **options)
     assert calispan.compare(data, *pair, metric="mrr").scores.metric.float_model == (1 / 2 + 1) / 2
+
+
+def test_a_querys_rows_are_held_out_together():
+    Path("tokenizer.json").write_text(pretrained.TOKENIZER)
+    pd.DataFrame({"q": list("abcdefgh") * 5, "p": "film", "r": 1}).to_csv("t.csv")
+    options = {"tokenizer": "tokenizer.json", "column": ["q", "p"], "label_column": "r"}
+    _, held_out = divide(Feed("", calispan.open_dataset("t.csv", **options)))
+    assert list(Counter(x % 8 for x in held_out.dataset.samples).values()) == [5, 5]
+
+
+def test_subfolders_are_no_labels_for_a_model_that_is_no_classifier():
+    for name in ("0", "1"):
+        Path("d", name).mkdir(parents=True)
+        Image.fromarray(np.eye(2, dtype="u1") * (int(name) + 1)).save(f"d/{name}/a.png")
+    nodes, shape = [("Mul", ["x", "w"], "y")], {"x": (1, 2, 2, 3)}
+    pair = [models.onnx_model(Path(f"{x}.onnx"), nodes, shape, {"w": x}) for x in (1, 2)]
+    data = calispan.open_dataset("d", pair[0], preprocessing=calispan.Preprocessing(std=255))
+    assert calispan.compare(data, *pair).scores.metric is None
 
 
 @pytest.mark.parametrize(
