@@ -65,14 +65,19 @@ def test_recordings_are_cut_into_frames(cli):
     cli("record", "d", "--model", cell(), *flags, "-o", "r.zarr")
     found = calispan.read_runs("r.zarr").select("y").minima[:, 0]
     np.testing.assert_allclose(found, streamed("m.onnx")[:, 0].min(axis=1), 1e-4)
-    commands = [x.detail for x in calispan.diagnose("r.zarr").findings if "--model" in x.detail]
-    assert commands and all("--feed-back next=state" in x for x in commands)
     packed = calispan.lazy_array(
         calispan.open_dataset(
             "d", calispan.load_model("m.onnx", feed_back=FEED_BACK), sample_rate=8000
         )
     )
     assert np.array_equal(packed.compute()[:, 0], np.vstack(FILES))
+
+
+def test_a_findings_command_feeds_the_state_back_too(folder):
+    np.save("d/3.npy", FILES[0][:1] * 1000)
+    calispan.record(folder, cell(), "r.zarr", feed_back=FEED_BACK)
+    commands = [x.command for x in calispan.diagnose("r.zarr").findings if "--model" in x.command]
+    assert commands and all("--feed-back next=state" in x for x in commands)
 
 
 def test_a_quantized_model_is_scored_on_its_own_state(folder):
@@ -84,6 +89,8 @@ def test_a_quantized_model_is_scored_on_its_own_state(folder):
 
 
 def test_quantizing_covers_the_state_that_builds_up(folder, cli):
+    for number in range(3, 12):  # So that the state of another stream lies within their range.
+        np.save(f"d/{number}.npy", random_samples(30, (4,), seed=100 + number))
     cli("quantize", folder, "--model", cell(), "--feed-back", "next=state", "-o", "q.onnx")
     unseen = [random_samples(20, (4,), seed=99)]
     assert sqnr(streamed("m.onnx", unseen), streamed("q.onnx", unseen)) > 20

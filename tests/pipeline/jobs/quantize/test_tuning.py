@@ -101,7 +101,7 @@ def test_the_float_model_runs_once_on_each_scored_sample(net, samples, monkeypat
 
     seen, run = Counter(), Runner.run
     monkeypatch.setattr(Runner, "run", counted)
-    result = calispan.quantize(samples, with_outliers(net), f"q{net.suffix}")
+    result = calispan.quantize(samples, with_outliers(net), f"q{net.suffix}", dtype="int8")
     assert len(result.candidates) > 5 and seen == dict.fromkeys(result.scored_samples, 1)
 
 
