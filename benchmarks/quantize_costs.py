@@ -1,6 +1,6 @@
 """What `quantize` costs as a model grows: python -m benchmarks.quantize_costs [PART ...]
 
-The parts are size, depth and report.
+The parts are size, depth, report and decoder.
 """
 
 import json
@@ -18,8 +18,9 @@ from onnx import TensorProto, helper
 
 from benchmarks.sweep.catalogue import MODELS
 from benchmarks.workloads import write_samples
+from tests.decoders import onnx_decoder, write_text
 
-_WIDTH, _LARGE_BYTES, _SAMPLES = 2048, 3 * 10**9, 64
+_WIDTH, _LARGE_BYTES, _SAMPLES, _WORDS = 2048, 3 * 10**9, 64, 32000
 
 
 def chain(folder, layers, width):
@@ -89,6 +90,28 @@ def depth(folder):
     print(f"Ten times the depth takes {times[1] / times[0]:.1f} times as long.")
 
 
+def decoder(folder):
+    """Generated ones of 3 and 6 GB go to 4 bits, with 16 passages of 128 tokens."""
+    write_text(folder / "x.txt", 16, words=_WORDS, lengths=(128, 129))
+    costs = []
+    for layers in (26, 52):
+        (folder / "m.data").unlink(missing_ok=True)
+        onnx_decoder(folder / "m.onnx", layers, 1536, 4096, _WORDS, apart=True)
+        flags = "--tokenizer", "tokenizer.json", "--weight-bits", 4
+        found, seconds, peak = quantized(folder, *flags, data="x.txt")
+        costs.append((seconds, peak))
+        print(
+            f"{layers} layers: {found['float_size'] / 1e9:.2f} GB to {found['size'] / 1e9:.2f} GB "
+            f"in {seconds:.0f} s and {peak / 1e9:.2f} GB of memory: KL {found['kl']:.3f}.",
+            flush=True,
+        )
+    print(
+        "The deeper takes {:.2f} times the time, and {:.2f} times the memory.".format(
+            *np.divide(*costs[::-1])
+        )
+    )
+
+
 def report(folder):
     """Whisper's encoder has large activations, and a report compares every one of them."""
     entry = MODELS["whisper-encoder"]
@@ -98,7 +121,7 @@ def report(folder):
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (size, depth, report)}
+    parts = {part.__name__: part for part in (size, depth, report, decoder)}
     for part in sys.argv[1:] or parts:
         with tempfile.TemporaryDirectory() as name:
             parts[part](Path(name))

@@ -103,7 +103,18 @@ def _whisper(library, folder):
     return library.WhisperModel(config), library.WhisperFeatureExtractor(chunk_length=2)
 
 
+def _llama(library, folder):
+    sizes = SMALL | {"hidden_size": 64, "intermediate_size": 96, "num_key_value_heads": 1}
+    config = library.LlamaConfig(
+        vocab_size=len(WORDS), initializer_range=0.1, tie_word_embeddings=True, **sizes
+    )
+    (folder / "tokenizer.json").write_text(TOKENIZER)
+    tokenizer = library.PreTrainedTokenizerFast(tokenizer_file=str(folder / "tokenizer.json"))
+    return library.LlamaForCausalLM(config), tokenizer
+
+
 _KINDS = {
+    "llama": _llama,
     "bert": _bert,
     "cross-encoder": lambda *given: _bert(*given, labels=("LABEL_0",)),
     "resnet": _resnet,

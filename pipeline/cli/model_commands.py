@@ -29,6 +29,12 @@ def _goal_options(effect: str) -> options.Decorator:
     return options.combine(
         click.option("--min-sqnr", type=float, metavar="DB", help=f"For every output. {effect}"),
         click.option(
+            "--max-kl",
+            type=float,
+            metavar="NATS",
+            help="Likewise for a language model's KL divergence.  [default: 0.5]",
+        ),
+        click.option(
             "--labels",
             metavar="FILE",
             help="Each sample's class: a .npy, one a line, or an array of DATA.",
@@ -77,9 +83,18 @@ def _goal_options(effect: str) -> options.Decorator:
 )
 @click.option(
     "--weight-bits",
-    type=click.IntRange(7, 8),
-    metavar="7|8",
-    help="8 can overflow on x86 without VNNI.  [default: 7 for ONNX with int8, else 8]",
+    type=int,
+    metavar="4|7|8",
+    help="4 packs a transformer's weights in blocks. 8 can overflow on x86 without VNNI.  "
+    "[default: 7 for ONNX with int8, else 8]",
+)
+@click.option(
+    "--block-size", type=int, metavar="N", help="How many weights share a scale.  [default: 32]"
+)
+@click.option(
+    "--max-size",
+    metavar="SIZE",
+    help="With 4 bits, such as 90MB. As many layers get 8 bits as fit into it.",
 )
 @options.method_options
 @click.option(
@@ -148,6 +163,7 @@ def quantize(
     integer = (
         f"{_percent(x)} of {noun}" if x is not None else f"no {noun} to count"
         for noun, x in shares.items()
+        if x is not None or not result._account.packing_flags
     )
     click.echo()
     print_line(f"Integer: {' and '.join(integer)}.")

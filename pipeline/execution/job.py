@@ -48,12 +48,15 @@ class Job(Generic[Result]):
     """How many rows a saved part may cover, where its size grows with them."""
     needs_processes: bool = False
     """Whether threads would only take turns."""
+    stores: Sequence[Path] = ()
+    """The folders that `work` itself reads or writes."""
 
     def shared_paths(self) -> list[Path]:
         """What every worker must be able to see."""
         data = self.rows.source.shared_paths() if isinstance(self.rows, Dataset) else ()
         models = (m if isinstance(m, Model) else m.model for m in self.models)
-        return [*islice(data, 1), *(path for m in models for path in m.weight_files[:1])]
+        weights = (path for m in models for path in m.weight_files[:1])
+        return [*islice(data, 1), *weights, *self.stores]
 
 
 def joined_lists(parts: Iterable[list[Any]]) -> list[Any]:

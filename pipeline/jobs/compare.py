@@ -17,6 +17,7 @@ from calispan.pipeline.execution.work_store import WorkStore
 from calispan.pipeline.measuring.checking import checked
 from calispan.pipeline.measuring.criteria import MetricLike, criteria_for
 from calispan.pipeline.measuring.inputs import as_file, open_inputs
+from calispan.pipeline.measuring.language import try_cache
 from calispan.pipeline.measuring.raised_layers import exception_rows, float_layer_rows
 from calispan.pipeline.measuring.scoring import ranking_job, scoring_job
 from calispan.pipeline.measuring.screening import without_bad_samples
@@ -87,6 +88,7 @@ def compare(
     feed_back: Mapping[str, str] | None = None,
     target: str | None = None,
     min_sqnr: float | None = None,
+    max_kl: float | None = None,
     max_drop: float | None = None,
     min_metric: float | None = None,
     labels: LabelsLike | None = None,
@@ -112,6 +114,7 @@ def compare(
             rejects is listed in `shortfalls`.
         min_sqnr: Decibels that every output should reach. A miss is listed in `shortfalls`.
             Without a bar, so is whatever makes the model poor.
+        max_kl: The most KL divergence that a language model may have, likewise. By default, 0.5.
         max_drop: How far the accuracy or `metric` may fall, likewise.
         min_metric: The worst that it may be, likewise. For an error rate, that is its highest.
         labels: Each sample's class, by its original index: a .npy file, a text file with one on
@@ -138,7 +141,7 @@ def compare(
             "quantized model as --quantized."
         )
     goal, graph = (
-        Goal(True, min_sqnr, max_drop, min_metric=min_metric),
+        Goal(True, min_sqnr, max_drop, min_metric=min_metric, max_kl=max_kl),
         read_graph(with_content(model)),
     )
     followed = None if recipe is None else recipe_json.read_for(as_path(recipe), model)
@@ -174,6 +177,12 @@ def compare(
         tensors = rank_tensors(errors, model, graph)
         shortfalls = [*goal.blind_spots(scores), *goal.shortfalls(scores)]
         check, rejected = _checked(table, model, quantized, dataset, criteria)
+        speed = None
+        if scores.language:
+            speed, fault = try_cache(
+                with_content(model), with_content(quantized), dataset, scores.language.kl
+            )
+            rejected += [fault] * bool(fault)
         steps = None
         if followed:
             steps = [{"step": x, "gain_db": y, "kept": True} for x, y in followed.steps.items()]
@@ -186,7 +195,9 @@ def compare(
             scores,
             stored_size(quantized),
             stored_size(model),
-            measure_speed=partial(_speed, model, quantized, dataset),
+            measure_speed=partial(float, speed)
+            if speed
+            else partial(_speed, model, quantized, dataset),
             measure_tensors=partial(list, activations(tensors, graph)),
             steps=steps,
             exceptions=_raised(model, quantized, followed) if report else (),
@@ -238,9 +249,8 @@ def _measured(
     saved = None
     # Nothing tells whether a function is the same as last time, so its values are not kept.
     if kept and (criteria.metric is None or isinstance(criteria.metric, Accuracy)):
-        saved = kept.parts(
-            f"scores-{token_of(*criteria.metric.classes.tolist() if criteria.metric else ())}"
-        )
+        classes = criteria.metric.classes.tolist() if criteria.metric else ()
+        saved = kept.parts(f"scores-{token_of(*classes, *criteria.language or ())}")
     (scores,) = execute(
         scoring_job(dataset, model, [quantized], criteria, where), where, progress, saved
     )

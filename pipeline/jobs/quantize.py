@@ -6,6 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Unpack
 
+from calispan.pipeline.blockwise.packing import choose_packing
+from calispan.pipeline.blockwise.work import open_work
 from calispan.pipeline.execution.job import token_of
 from calispan.pipeline.execution.kept import open_kept
 from calispan.pipeline.execution.schedulers import open_scheduler
@@ -41,7 +43,7 @@ from calispan.tasks.formats.labels import LabelsLike
 from calispan.tasks.frontends import ModelLike, format_for, load_model
 from calispan.tasks.methods import ClippingOptions
 from calispan.tasks.models.model import Model
-from calispan.tasks.schemes import DTYPES
+from calispan.tasks.schemes import DTYPES, WEIGHTS_ONLY
 from calispan.tasks.search.acceptance import NoWorkingModelError
 from calispan.tasks.steps import statistics_for_steps
 from calispan.tasks.storage.paths import as_path
@@ -65,6 +67,8 @@ def quantize(
     target: str | None = None,
     dtype: str | None = None,
     weight_bits: int | None = None,
+    block_size: int | None = None,
+    max_size: int | str | None = None,
     corrections: Mapping[str, tuple[float, float]] | None = None,
     keep_float: str | Iterable[str] = (),
     keep_int16: str | Iterable[str] = (),
@@ -73,6 +77,7 @@ def quantize(
     repair: bool = True,
     keep_outliers: bool = False,
     min_sqnr: float | None = None,
+    max_kl: float | None = None,
     max_drop: float | None = None,
     min_metric: float | None = None,
     labels: LabelsLike | None = None,
@@ -107,8 +112,12 @@ def quantize(
             By default it is "cpu" for .onnx, "litert" for .tflite and "one" for .circle.
         dtype: The activations' type, if not the target's own: "int8", "int16" or "uint8"; or
             "dynamic", to round them as the model runs; or "weights", to leave them floats.
-        weight_bits: 7 or 8. The default is 7 for ONNX with int8 activations, since 8 can overflow
-            on x86 processors without VNNI, and 8 otherwise.
+        weight_bits: 4, 7 or 8. With 4, a transformer's weights are packed in blocks, and its
+            activations stay floats. The default is 7 for ONNX with int8 activations, since 8 can
+            overflow on x86 processors without VNNI, and 8 otherwise.
+        block_size: How many weights share a scale, with 4 or 8 bits. By default, 32.
+        max_size: With 4 bits, the most bytes, or a size such as "90MB". As many layers get 8 bits
+            as fit into it.
         corrections: The (min, max) to give some tensors instead, by name or key.
         keep_float: Operators to leave in float, by their output's name, a glob or their type.
         keep_int16: Operators to give 16-bit activations, likewise.
@@ -119,6 +128,7 @@ def quantize(
         keep_outliers: Go on with samples that stand apart and cost the others accuracy.
         min_sqnr: Decibels that every output must reach on held-out samples. The fewest layers
             are given more precision to get there.
+        max_kl: The most KL divergence that a language model may have, likewise. By default, 0.5.
         max_drop: How far the accuracy or `metric` may fall, likewise.
         min_metric: The worst that it may be, likewise. For an error rate, that is its highest.
         labels: Each sample's class, by its original index: a .npy file, a text file with one on
@@ -143,8 +153,17 @@ def quantize(
     named_method(method, DTYPES[0], options)  # Before a large model is read.
     data, model = as_file(data, model, format_for(output))
     model = load_model(model, signature=signature, state=state, feed_back=feed_back)
-    require(*writer_for(model.format).NEEDS)
-    if recipe is None:
+    against = {
+        **{"--dtype": dtype, "--io": io, "--integer-only": integer_only, "--target": target},
+        **{"--method": method, "--set": corrections, "--keep-int16": keep_int16},
+        **{"--recipe": recipe, "--save-recipe": save_recipe, "--tuned-float": tuned_float},
+    }
+    packing = choose_packing(model, weight_bits, block_size, max_size, against)
+    if not packing:
+        require(*writer_for(model.format).NEEDS)
+    if packing:
+        table, stored = choose_target(model, WEIGHTS_ONLY, name="cpu"), None
+    elif recipe is None:
         table, stored = choose_target(model, dtype, weight_bits, integer_only, target), None
     else:
         stored = _read_recipe(
@@ -152,6 +171,8 @@ def quantize(
         )
         table = stored.target
     feeds, model = open_feeds(data, model)
+    if packing and feeds[1:]:
+        raise CalispanError(f"{model.label}: for {packing}, give the data of one signature only.")
     place_for = Destination.of(output, model, feeds[0].dataset.home)
     request = Request(
         model,
@@ -161,7 +182,7 @@ def quantize(
         patterns(keep_float),
         patterns(keep_int16),
         io,
-        Goal(repair, min_sqnr, max_drop, min_metric=min_metric),
+        Goal(repair, min_sqnr, max_drop, min_metric=min_metric, max_kl=max_kl),
         keep_outliers,
         place_for.model,
         None if tuned_float is None else as_path(tuned_float),
@@ -170,25 +191,41 @@ def quantize(
     inputs = [path for feed in feeds for path in job_inputs(feed.dataset, model)]
     inputs += place_for.settings.values()
     paths = [*_checked_paths(request, save_recipe, report, save_float), *place_for.settings]
-    settings = fingerprint_of(feeds, model), request, str(labels), metric, stored and stored.key
+    settings = (
+        fingerprint_of(feeds, model),
+        request,
+        str(labels),
+        metric,
+        stored and stored.key,
+        packing,
+    )
     with ExitStack() as stack:
         stack.enter_context(place_for.folders())
         publish = stack.enter_context(open_files(paths, overwrite, inputs, token_of(*settings)))
         where, kept = stack.enter_context(open_scheduler(scheduler, workers)), None
         feeds = [x._replace(dataset=without_bad_samples(x.dataset, where, progress)) for x in feeds]
         criteria = criteria_for(feeds[0].dataset, model, labels, metric, request.goal)
-        if runs is not None and (not stored or statistics_for_steps(stored.steps)):
+        if packing:
+            fingerprint = fingerprint_of(feeds, model, lasting=True)
+            kept = stack.enter_context(open_work(request.output, runs, fingerprint, inputs))
+        elif runs is not None and (not stored or statistics_for_steps(stored.steps)):
             fingerprint = fingerprint_of(feeds, model, lasting=True)
             kept = stack.enter_context(open_kept(runs, "quantize", fingerprint, inputs))
         place = Place(where, stack.enter_context(Scratch()).folder, kept, progress)
         try:
             with unchanged(*(feed.dataset for feed in feeds)):
-                given = (stored, str(recipe)) if stored else None
-                result, files, written_recipe = make_model(request, feeds, criteria, given, place)
+                if packing:
+                    from calispan.pipeline.blockwise.flow import make_packed_model
+
+                    made = make_packed_model(request, packing, feeds[0], criteria, place)
+                else:
+                    given = (stored, str(recipe)) if stored else None
+                    made = make_model(request, feeds, criteria, given, place)
         except NoWorkingModelError as error:
             raise CheckFailedError(
                 f"{model.label}: no working model came out, so none was written: {error}"
             ) from None
+        result, files, written_recipe = made
         files |= place_for.copies()
         if save_float is not None:
             files |= exported(with_content(model), model, as_path(save_float))

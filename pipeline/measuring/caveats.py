@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from calispan.tasks.core.runs import Runs
 from calispan.tasks.datasets.dataset import Dataset
 from calispan.tasks.models.model import Model
+from calispan.tasks.models.roles import has_cache
 from calispan.tasks.models.subgraphs import subgraph_names, unentered, unentered_subgraphs
 from calispan.tasks.support.errors import log, plural, warn
 
@@ -41,7 +42,7 @@ class Caveats:
                 runs.observed,
             )
             held = observed | nonfinite | masked
-            empty = ~(held | unentered(runs.tensors, held))
+            empty = ~(held | unentered(runs.tensors, held) | has_cache(runs.tensors))
             for kind, cells in zip(self._kinds.values(), (nonfinite, masked, empty), strict=True):
                 kind.add(runs, cells, observed)
             self._tensors = runs.tensors

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from calispan.pipeline.measuring.language import language_of
 from calispan.tasks.backends import read_graph, with_content
 from calispan.tasks.core.goal import Goal
 from calispan.tasks.datasets.dataset import Dataset
@@ -34,6 +35,18 @@ def criteria_for(
     dataset: Dataset, model: Model, labels: LabelsLike | None, metric: MetricLike | None, goal: Goal
 ) -> Criteria:
     """With as yet no parts."""
+    language = language_of(dataset, model)
+    if goal.max_kl and not language:
+        raise CalispanError(
+            f"{model.label}: does not predict each next token, so --max-kl would measure nothing. "
+            "Use --min-sqnr or --max-drop."
+        )
+    return _by_metric(dataset, model, labels, metric, goal)._replace(language=language)
+
+
+def _by_metric(
+    dataset: Dataset, model: Model, labels: LabelsLike | None, metric: MetricLike | None, goal: Goal
+) -> Criteria:
     gates = bool(goal.metric_flag)
     if metric is not None and not isinstance(metric, str):
         if labels is not None:

@@ -2,9 +2,11 @@
 
 import time
 
+from calispan.pipeline.measuring.language import try_cache
 from calispan.pipeline.report.account import SLOWER
 from calispan.tasks.backends import open_session, runtime_for
 from calispan.tasks.backends.protocol import Probes
+from calispan.tasks.core.scores import Scores
 from calispan.tasks.datasets.dataset import Dataset
 from calispan.tasks.models.files import ModelFiles
 from calispan.tasks.support.errors import warn
@@ -59,6 +61,19 @@ def measure_speed(
             + remedy
         )
     return exact / own
+
+
+def speed_and_fault(
+    float_model: ModelFiles,
+    quantized: ModelFiles,
+    dataset: Dataset,
+    scores: Scores,
+    target: Target | None,
+) -> tuple[float, str]:
+    """A decoder is timed token by token. That also shows any fault in the use of its cache."""
+    language = scores.language
+    speed, fault = try_cache(float_model, quantized, dataset, language.kl) if language else (0, "")
+    return speed or measure_speed(float_model, quantized, dataset, target), fault
 
 
 def slowest_operators(quantized: ModelFiles, dataset: Dataset) -> list[Row]:

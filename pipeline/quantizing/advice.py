@@ -4,6 +4,7 @@ import math
 
 from calispan.tasks.backends.protocol import Outcome
 from calispan.tasks.core.goal import Goal
+from calispan.tasks.core.scores import Scores
 from calispan.tasks.graph import Graph
 from calispan.tasks.schemes.scheme import ACTIVATIONS, FLOAT
 from calispan.tasks.search.evaluator import Trial
@@ -48,6 +49,10 @@ def advise(goal: Goal, graph: Graph, trial: Trial) -> None:
             "No quantized form is faster than float here, since this processor lacks VNNI. So only "
             "the weights are integers. For a processor that has it, or for Arm, add --dtype int8."
         )
+    warn_if_poor(goal, scores)
+
+
+def warn_if_poor(goal: Goal, scores: Scores) -> None:
     if scores.ruined:
         warn(f"The model is written as it is, but it is ruined: {listing(scores.ruined, 3)}.")
     elif not goal.asks_more and (poor := Goal().shortfalls(scores)):

@@ -33,9 +33,12 @@ _FEWEST_HELD_OUT, _MOST_SCORED, _MOST_SCORED_STREAMS = 8, 256, 8
 FEWEST_TO_HOLD_OUT = HELD_OUT_SHARE * _FEWEST_HELD_OUT
 
 
-def divide(feed: Feed) -> tuple[Feed, Feed]:
+def divide(feed: Feed, count: int = 0) -> tuple[Feed, Feed]:
     """The samples to calibrate with, and the held-out ones."""
-    order, count = _in_turn(feed.dataset), min(len(feed.dataset) // HELD_OUT_SHARE, _MOST_SCORED)
+    order, count = (
+        _in_turn(feed.dataset),
+        count or min(len(feed.dataset) // HELD_OUT_SHARE, _MOST_SCORED),
+    )
     return feed.only(order[count:]), feed.only(order[:count])
 
 

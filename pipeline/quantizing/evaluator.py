@@ -64,7 +64,7 @@ class RuntimeEvaluator:
         return self.on([feed.some(count) for feed in self.feeds])
 
     def without_metric(self) -> "RuntimeEvaluator":
-        return replace(self, criteria=Criteria(()))
+        return replace(self, criteria=Criteria((), language=self.criteria.language))
 
     def progress(
         self, activity: str, total: int

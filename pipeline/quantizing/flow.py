@@ -1,7 +1,7 @@
 """One model's way through `quantize`: prepare, record, tune, repair and verify."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from calispan.pipeline.execution.schedulers import Scheduler
 from calispan.pipeline.execution.work_store import WorkStore
-from calispan.pipeline.measuring.timing import measure_speed
+from calispan.pipeline.measuring.timing import speed_and_fault
 from calispan.pipeline.quantizing.advice import advise, check_orders
 from calispan.pipeline.quantizing.builder import Builder
 from calispan.pipeline.quantizing.calibrating import (
@@ -31,6 +31,7 @@ from calispan.pipeline.quantizing.trial_log import trial_log
 from calispan.pipeline.quantizing.tuned_float import tuned_float_files
 from calispan.tasks.backends import exported, stored_size, writer_for
 from calispan.tasks.core.runs import Runs
+from calispan.tasks.core.scores import Scores
 from calispan.tasks.datasets.dataset import Dataset
 from calispan.tasks.datasets.variety import distinct_samples
 from calispan.tasks.diagnostics.suspects import Suspects
@@ -41,7 +42,7 @@ from calispan.tasks.methods import METHODS, LeastError, Method, MinMax, statisti
 from calispan.tasks.methods.candidates import make_candidates, method_for
 from calispan.tasks.metrics.whole_set import SetMetric
 from calispan.tasks.models.files import MOST_BYTES, Pieces
-from calispan.tasks.search.acceptance import accepted
+from calispan.tasks.search.acceptance import NoWorkingModelError, accepted
 from calispan.tasks.search.draft import drafted
 from calispan.tasks.search.evaluator import Trial, score_one
 from calispan.tasks.search.orders import Orders
@@ -117,7 +118,8 @@ def make_model(
     final = RuntimeEvaluator(
         builder, original, parts, costs, split.scoring, criteria, log_of_trials, scratch
     )
-    _check_measure(request, final.on([some_to_score(feeds[0])]), len(feeds[0].dataset))
+    unquantized = final.on([some_to_score(feeds[0])]).float_scores
+    check_measure(request, criteria, unquantized, len(feeds[0].dataset))
     calibrator = Calibrator(
         model, unsimplified, prepared, graph, place.where, place.progress, place.kept
     )
@@ -139,9 +141,12 @@ def make_model(
     advise(request.goal, graph, best)
     files, first = exported(built.files, model, request.output), feeds[0]
     size = sum(len(piece) for pieces in files.values() for piece in pieces)
-    speed = measure_speed(
-        first.into(prepared), first.into(built.files), first.dataset, request.target
+    assert best.scores
+    speed, fault = speed_and_fault(
+        first.into(prepared), first.into(built.files), first.dataset, best.scores, request.target
     )
+    if fault and request.goal.sound:
+        raise NoWorkingModelError(f"{fault}. Try --weight-bits 8 --block-size 32.")
     if request.tuned_float:
         files |= tuned_float_files(
             builder, best.recipe, split.calibration, model, request.tuned_float
@@ -222,7 +227,7 @@ def _tuned_again(tuning: Tuning, draft: Recipe, repaired: Recipe) -> Trial:
 def _split(request: Request, feeds: Sequence[Feed], stored: Recipe | None) -> Split:
     distinct = [feed.only(distinct_samples(feed.dataset, FEWEST_TO_HOLD_OUT)) for feed in feeds]
     fewest = min((feed.dataset for feed in distinct), key=len)
-    held_out, enough = _holds_out(request, fewest, stored), len(fewest) == FEWEST_TO_HOLD_OUT
+    held_out, enough = holds_out(request, fewest, stored), len(fewest) == FEWEST_TO_HOLD_OUT
     pairs = (divide(feed) if held_out else (feed, some_to_score(feed)) for feed in feeds)
     calibration, scoring = zip(*pairs, strict=True)
     return Split(calibration, scoring if enough else distinct, held_out, enough)
@@ -246,12 +251,12 @@ def _methods(request: Request, evaluator: RuntimeEvaluator) -> list[Method]:
     return [method_for(name, range_type(request.target), {}) for name in names]
 
 
-def _holds_out(request: Request, dataset: Dataset, stored: Recipe | None) -> bool:
+def holds_out(request: Request, dataset: Dataset, stored: Recipe | None) -> bool:
     enough, count = len(dataset) >= FEWEST_TO_HOLD_OUT, plural(len(dataset), "distinct sample")
     if request.goal.asks_more and not enough:
         raise CalispanError(
-            f"{dataset.source.label}: has {count}, but --min-sqnr and --max-drop are judged on "
-            f"held-out ones, and need at least {FEWEST_TO_HOLD_OUT}. Give more samples."
+            f"{dataset.source.label}: has {count}, but a bar such as --min-sqnr is judged on "
+            f"held-out ones, and needs at least {FEWEST_TO_HOLD_OUT}. Give more samples."
         )
     if stored:
         return enough and stored.held_out
@@ -263,12 +268,14 @@ def _holds_out(request: Request, dataset: Dataset, stored: Recipe | None) -> boo
     return enough and (request.goal.asks_more or not request.method)
 
 
-def _check_measure(request: Request, evaluator: RuntimeEvaluator, count: int) -> None:
+def check_measure(
+    request: Request, criteria: Criteria, float_scores: Callable[[], Scores], count: int
+) -> None:
     """Before the work, that the metric can be taken, and can tell a good model from a bad one."""
     goal = request.goal
-    if not goal.metric_flag and not isinstance(evaluator.criteria.metric, SetMetric):
+    if not goal.metric_flag and not isinstance(criteria.metric, SetMetric):
         return
-    scores = evaluator.float_scores()
+    scores = float_scores()
     if not (goal.metric_flag and (metric := scores.metric)):
         return
     if blind := goal.blind_spots(scores):

@@ -66,6 +66,7 @@ class Request:
         given = {
             "--method": self.method and self.method.name,
             "--min-sqnr": self.goal.min_sqnr,
+            "--max-kl": self.goal.max_kl,
         }
         return [
             *(x for flag, own in named.items() for pattern in own for x in (flag, pattern)),

@@ -216,6 +216,13 @@ def summarise(
     )
 
 
+def still_there(quantized: ModelFiles, output: Path, model: Model) -> ModelFiles:
+    """Once the job has ended, a large quantized model is only in its `output`."""
+    if quantized.model.scratch and not quantized.model.scratch.exists():
+        return with_content(overriding(load_model(output), model.overridden))
+    return quantized
+
+
 def _rank_again(
     model: Model,
     preparing: Preparing,
@@ -224,12 +231,8 @@ def _rank_again(
     quantized: ModelFiles,
     output: Path,
 ) -> list[Row]:
-    """The tuned float model is made anew, so that no result has to hold it.
-
-    Once the job has ended, a large quantized model is only in its `output`.
-    """
-    if quantized.model.scratch and not quantized.model.scratch.exists():
-        quantized = with_content(overriding(load_model(output), model.overridden))
+    """The tuned float model is made anew, so that no result has to hold it."""
+    quantized = still_there(quantized, output, model)
     with Scratch() as scratch, open_scheduler("sync", 1) as where:
         exact = preparing(feeds, scratch.folder).files
         if edits.layers:

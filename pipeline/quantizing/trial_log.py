@@ -9,6 +9,7 @@ from pathlib import Path
 from calispan.pipeline.execution.job import token_of
 from calispan.pipeline.execution.work_store import WorkStore
 from calispan.tasks.backends.protocol import Outcome
+from calispan.tasks.core.divergence import LanguageScores
 from calispan.tasks.core.scores import Measure, PartScore, Scores
 from calispan.tasks.formats.labels import Accuracy
 from calispan.tasks.models.model import Model
@@ -38,7 +39,7 @@ class TrialLog:
     def add(self, key: str, trial: Trial) -> None:
         self._trials[key] = trial
         if self.folder and (x := trial.scores):
-            scores = x.sqnr_db, x.cosine, x.top1, x.outputs, x.parts, x.metric
+            scores = x.sqnr_db, x.cosine, x.top1, x.outputs, x.parts, x.metric, x.language
             with file_errors(self.folder, "write"):
                 make_folder(self.folder)
                 write_whole(
@@ -57,11 +58,9 @@ def trial_log(kept: WorkStore | None, model: Model, criteria: Criteria, held_out
 
 
 def _decode(recipe: Recipe, content: bytes) -> Trial:
-    (integer, grids, *listed), (sqnr, cosine, top1, outputs, parts, metric) = json.loads(content)
+    (integer, grids, *listed), (*figures, outputs, parts, metric, language) = json.loads(content)
+    sqnr, cosine, top1 = figures
     outcome = Outcome(integer, {name: Grid(*grid) for name, grid in grids.items()}, *listed)
     parts = tuple(PartScore(*part) for part in parts)
-    return Trial(
-        recipe,
-        outcome,
-        Scores(sqnr, cosine, top1, tuple(outputs), parts, metric and Measure(*metric)),
-    )
+    more = metric and Measure(*metric), language and LanguageScores(*language)
+    return Trial(recipe, outcome, Scores(sqnr, cosine, top1, tuple(outputs), parts, *more))

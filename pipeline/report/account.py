@@ -48,6 +48,8 @@ class Account:
     io: str | None = None
     flags: Sequence[str] = ()
     """The others that shaped the model."""
+    packing_flags: Sequence[str] = ()
+    """Those that ask for its weights in blocks, if it has them so."""
     check: str = ""
     """How it was checked for its target, in sentences."""
     blame: Sequence[Row] | None = None

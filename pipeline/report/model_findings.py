@@ -7,7 +7,7 @@ from pathlib import Path
 
 from calispan.pipeline.report.account import SLOWER, Account
 from calispan.tasks.core.goal import Goal
-from calispan.tasks.core.scores import POOR_OUTPUT_DB
+from calispan.tasks.core.scores import POOR_KL, POOR_OUTPUT_DB
 from calispan.tasks.diagnostics.commands import choosing, command_line, new_name
 from calispan.tasks.diagnostics.findings import Finding, finding, tensor_name
 from calispan.tasks.support.errors import listing, plural
@@ -35,9 +35,12 @@ def _about_outputs(account: Account, home: Path) -> Finding:
     why = f"At worst, {listing(faults[verdict], 3)}."
     if not _can_be_finer(account):
         return about(why)
-    return about(
-        why, _SEARCHES, command=_again(account, home, "--min-sqnr", str(POOR_OUTPUT_DB + 5))
+    bar = (
+        ("--max-kl", str(POOR_KL / 2))
+        if scores.language
+        else ("--min-sqnr", str(POOR_OUTPUT_DB + 5))
     )
+    return about(why, _SEARCHES, command=_again(account, home, *bar))
 
 
 def _about_layers(account: Account, home: Path) -> Iterator[Finding]:
@@ -60,11 +63,14 @@ def _about_layers(account: Account, home: Path) -> Iterator[Finding]:
             if names
             else ""
         )
+        bar = "--min-sqnr", f"{score + _NEXT_STEP_DB:.0f}"
+        if language := account.scores.language:
+            bar = "--max-kl", f"{language.kl / 2:.2g}"
         yield about(
             "Where the error arises." if blame is None else "No few layers are to blame.",
             said if blame is None else "Each adds a little of the noise.",
             _SEARCHES,
-            command=_again(account, home, "--min-sqnr", f"{score + _NEXT_STEP_DB:.0f}"),
+            command=_again(account, home, *bar),
         )
 
 
@@ -95,13 +101,17 @@ def _worst_output(account: Account) -> float:
 
 
 def _can_be_finer(account: Account) -> bool:
+    if account.packing_flags:
+        return account.packing_flags[1] == "4"
     return not account.target or bool(account.target.fallbacks)
 
 
 def _again(account: Account, home: Path, *more: str) -> str:
     """For the same hardware."""
     flags, own = ["--io", account.io] if account.io else [], account.target
-    if own:
+    if account.packing_flags:
+        flags = list(account.packing_flags)
+    elif own:
         usual, named = (choose_target(account.model, name=x) for x in (None, own.name))
         flags[:0] = [
             *["--target", own.name] * (own.name != usual.name),

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from calispan.tasks.backends.protocol import Probes, Reader, Runtime, Session, Writer
+from calispan.tasks.backends.protocol import Packer, Probes, Reader, Runtime, Session, Writer
 from calispan.tasks.graph import Graph
 from calispan.tasks.models.files import MOST_BYTES, ModelFiles, Pieces
 from calispan.tasks.models.model import Model
@@ -51,6 +51,17 @@ def writer_for(suffix: str) -> Writer:
 
         return onnx
     from calispan.tasks.backends.litert import writer as litert
+
+    return litert
+
+
+def packer_for(suffix: str) -> Packer:
+    if suffix == "onnx":
+        require("onnx_ir", "onnx")
+        from calispan.tasks.backends.onnx import packer as onnx
+
+        return onnx
+    from calispan.tasks.backends.litert import packer as litert
 
     return litert
 

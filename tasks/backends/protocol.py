@@ -1,6 +1,6 @@
 """What a model format must offer: a reader, a runtime and a writer."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -11,9 +11,11 @@ from calispan.tasks.core.ranges import Ranges
 from calispan.tasks.core.statistic import Repeats
 from calispan.tasks.graph import Graph, Operator
 from calispan.tasks.graph.edits import Edits
+from calispan.tasks.graph.matrices import Matrix
 from calispan.tasks.models.files import ModelFiles, Pieces
 from calispan.tasks.models.model import Model
 from calispan.tasks.schemes import WEIGHTS_ONLY
+from calispan.tasks.schemes.blocks import BlockFormat, PackedWeight
 from calispan.tasks.schemes.format import Grid
 from calispan.tasks.schemes.scheme import Scheme
 from calispan.tasks.targets.recipe import Recipe
@@ -183,3 +185,51 @@ class Writer(Protocol):
         self, ranges: Ranges, files: ModelFiles | None, to: str, profile_data: bool
     ) -> bytes:
         """The file that another quantizer loads."""
+
+
+class Part(NamedTuple):
+    """Some operators as a model of their own. Its large constants are given when it is opened."""
+
+    content: bytes
+    inputs: tuple[str, ...]
+    weights: tuple[str, ...]
+    outputs: tuple[str, ...]
+
+
+RunPart = Callable[[Sequence[NDArray[Any]]], Sequence[NDArray[Any]]]
+"""Raises RuntimeError or ValueError if the runtime fails."""
+Rounded = tuple[Matrix, BlockFormat, PackedWeight]
+
+
+class Cutter(Protocol):
+    """A model that is open, to cut parts from."""
+
+    @property
+    def graph(self) -> Graph: ...
+
+    @property
+    def for_prompts(self) -> Graph:
+        """The same, but a merged decoder has only the branch that needs no cache."""
+
+    def part(
+        self, operators: Sequence[Operator], ends: Sequence[str], outputs: Sequence[str]
+    ) -> Part:
+        """Of `for_prompts`. `ends` has all that the operators read from outside."""
+
+
+class Packer(Protocol):
+    """What a format must offer to be quantized block by block."""
+
+    BLOCK_SIZES: tuple[int, ...]
+
+    def block_format(self, matrix: Matrix, bits: int, block: int) -> BlockFormat:
+        """The nearest that the runtime has a fast kernel for."""
+
+    def open_cutter(self, files: ModelFiles) -> Cutter: ...
+
+    def open_part(self, part: Part, weights: Sequence[NDArray[Any]]) -> RunPart: ...
+
+    def packed(
+        self, files: ModelFiles, rounded: Iterable[Rounded], scratch: Path, rounds_inputs: bool
+    ) -> bytes:
+        """The model's own file. Only one of `rounded` need be in memory at a time."""

@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass, replace
 
 from calispan.tasks.core.scores import (
+    DIVERGENCE,
+    POOR_KL,
     POOR_OUTPUT_DB,
     POOR_PART_DB,
     RUINED_DB,
@@ -29,8 +31,11 @@ class Goal:
     """Whether the only bar is that of ruin."""
     min_metric: float | None = None
     """The worst that the metric may be, which for an error rate is its highest."""
+    max_kl: float | None = None
 
     def __post_init__(self) -> None:
+        if self.max_kl is not None and not 0 < self.max_kl < math.inf:
+            raise CalispanError(f"max_kl must be above 0, such as 0.1, not {self.max_kl}.")
         if self.min_sqnr is not None and not abs(self.min_sqnr) <= 300:
             raise CalispanError(f"min_sqnr must be decibels, such as 20, not {self.min_sqnr}.")
         if self.max_drop is not None and not 0 <= self.max_drop < math.inf:
@@ -59,14 +64,16 @@ class Goal:
     @property
     def asks_more(self) -> bool:
         """Whether the user set a bar of their own."""
-        return self.min_sqnr is not None or bool(self.metric_flag)
+        return self.min_sqnr is not None or bool(self.metric_flag or self.max_kl)
 
     def bar(self, part: PartScore) -> float:
         """In decibels, without any margin."""
         is_output = part.part == "whole" and part.agreement is None
         if self.min_sqnr is not None and is_output:
             return self.min_sqnr
-        if not self.sound:
+        if part.part == DIVERGENCE and (self.sound or self.max_kl):
+            return -10 * math.log10(self.max_kl or POOR_KL)
+        if not self.sound or (part.advisory and not part.fault):
             return -math.inf
         if part.selected:
             return RUINED_DB if self.min_sqnr is None else min(RUINED_DB, self.min_sqnr)
@@ -126,5 +133,9 @@ class Goal:
     def _in_words(self, part: PartScore) -> str:
         if part.fault or part.agreement is not None:
             return str(part)
+        if part.part == DIVERGENCE:
+            error = part.noise * (10 ** (part.error_db / 10) - 1)
+            doubt = f" give or take {error:.2g}" if part.sqnr_db >= self.bar(part) else ""
+            return f"{part}{doubt}, not at most {self.max_kl or POOR_KL:g}"
         doubt = f" give or take {part.error_db:.1f}" if part.sqnr_db >= self.bar(part) else ""
         return f"{part}{doubt}, not {self.bar(part):g}"

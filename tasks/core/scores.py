@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from calispan.tasks.core.divergence import LanguageScores, TokenSums
 from calispan.tasks.graph import Graph
 from calispan.tasks.graph.parts import Parts
 from calispan.tasks.models.model import Model
@@ -16,6 +17,10 @@ from calispan.tasks.support.errors import plural
 from calispan.tasks.support.text_table import Row
 
 RUINED_DB, POOR_OUTPUT_DB, POOR_PART_DB = 6, 15, 10
+# Plain rounding to 4 bits costs a small language model about 0.25.
+POOR_KL, _RUINED_KL = 0.5, 1.5
+DIVERGENCE = "KL divergence"
+"""The part of a language model's logits whose `noise` is that. It adds up as noise does."""
 _FEWEST_AGREEING = 0.5
 _HUGE = 16
 """A sample whose output has this many times the median power counts only as much as the median."""
@@ -37,6 +42,8 @@ class PartScore(NamedTuple):
     """For classes, counts or indices. Half of the share that differs stands for their noise."""
     selected: bool = False
     """Whether the tensors that go into its selection are judged in its place."""
+    advisory: bool = False
+    """Whether only --min-sqnr judges it, since it is a language model's logits."""
 
     @property
     def sqnr_db(self) -> float:
@@ -44,9 +51,13 @@ class PartScore(NamedTuple):
 
     @property
     def ruined(self) -> bool:
-        return bool(self.fault) or self.sqnr_db < RUINED_DB
+        if self.part == DIVERGENCE:
+            return self.noise > _RUINED_KL
+        return bool(self.fault) or (self.sqnr_db < RUINED_DB and not self.advisory)
 
     def __str__(self) -> str:
+        if self.part == DIVERGENCE:
+            return f"{self.output} has a {DIVERGENCE} of {self.noise:.3g}"
         place = self.output if self.part == "whole" else f"{self.part} of {self.output}"
         if self.agreement is not None:
             return f"{place} agrees only {self.agreement:.0%} of the time"
@@ -112,6 +123,7 @@ class Scores:
     outputs: tuple[Row, ...]
     parts: tuple[PartScore, ...] = ()
     metric: Measure | None = None
+    language: LanguageScores | None = None
     by_sample: NDArray[np.float64] = field(
         default_factory=lambda: np.zeros((0, 2)), compare=False, repr=False
     )
@@ -131,7 +143,12 @@ class Scores:
     @property
     def poor_parts(self) -> list[PartScore]:
         """Of the float outputs, worst first."""
-        return [part for part in self._of_floats() if part.sqnr_db < POOR_PART_DB]
+        return [
+            part
+            for part in self._of_floats()
+            if (part.noise > POOR_KL if part.part == DIVERGENCE else part.sqnr_db < POOR_PART_DB)
+            and not part.advisory
+        ]
 
     def _of_floats(self) -> list[PartScore]:
         floats = {row["output"] for row in self.outputs if row["sqnr_db"] is not None}
@@ -140,6 +157,8 @@ class Scores:
     @property
     def merit(self) -> tuple[float, float]:
         """Higher is better. Pieces count alike. Agreement decides where no output is a float."""
+        if self.language:
+            return _decibels(self.language.kl) or 0, self.top1 or 0
         pieces = defaultdict(list)
         for part in self._of_floats():
             if part.part.startswith("piece "):
@@ -155,6 +174,7 @@ class Scores:
         forms["top-1 agreement {:.1%}"] = self.top1
         forms["selected rows match {:.1%}"] = self.rows_match
         words = [form.format(x) for form, x in forms.items() if x is not None]
+        words[:0] = [str(self.language)] if self.language else []
         return ", ".join([*words, *([str(self.metric)] if self.metric else [])]) or "no signal"
 
     def to_dict(self) -> dict[str, Any]:
@@ -167,13 +187,15 @@ class Scores:
                 "fault": p.fault,
             }
             for p in self.parts
+            if p.part != DIVERGENCE
         ]
         names = ("name", "float_model", "quantized", "drop")
         metric = {name: getattr(self.metric, name) for name in names} if self.metric else None
         return {**self.row(), "outputs": list(self.outputs), "parts": parts, "metric": metric}
 
     def row(self) -> Row:
-        return {"sqnr_db": self.sqnr_db, "cosine": self.cosine, "top1": self.top1}
+        language = self.language._asdict() if self.language else {}
+        return {**language, "sqnr_db": self.sqnr_db, "cosine": self.cosine, "top1": self.top1}
 
 
 def score(
@@ -215,6 +237,24 @@ def score(
     return replace(_over_outputs(outputs, ratios, parts, metric), by_sample=_by_sample(errors))
 
 
+def with_language(scores: Scores, output: str, sums: NDArray[np.float64]) -> Scores:
+    """With that output judged by its KL divergence. `sums` is samples by `TokenSums`."""
+    each, total = TokenSums(*sums.T), TokenSums(*sums.sum(axis=0))
+    found, top1 = LanguageScores.of(total), float(total.agreeing / max(1, total.tokens))
+    with np.errstate(all="ignore"):
+        shares = np.divide(each.divergence, total.divergence) - np.divide(each.tokens, total.tokens)
+    error = float(_DB_PER_LOG * np.nan_to_num(np.linalg.norm(shares)))
+    (whole, *_) = (x for x in scores.parts if x.output == output)
+    parts = (
+        whole._replace(advisory=True),
+        PartScore(output, DIVERGENCE, found.kl, "", error, float(total.tokens)),
+        *(x for x in scores.parts if x.output != output),
+    )
+    own = {"top1": top1, "worst_part": "", "worst_part_db": None}
+    outputs = tuple(row | own if row["output"] == output else row for row in scores.outputs)
+    return replace(scores, top1=top1, outputs=outputs, parts=parts, language=found)
+
+
 def _alike(signals: NDArray[np.float64]) -> NDArray[np.float64]:
     """Each sample's weight. Otherwise a few huge samples would hide the ruin of all others."""
     known = np.sort(signals[signals > 0])
@@ -243,7 +283,7 @@ def joined(scores: Sequence[Scores]) -> Scores:
     ratios = 10 ** (np.array([row["sqnr_db"] for row in outputs], float) / -10)
     parts = [part for each in scores for part in each.parts]
     whole = _over_outputs(outputs, ratios, parts, scores[0].metric)
-    return replace(whole, by_sample=scores[0].by_sample)
+    return replace(whole, language=scores[0].language, by_sample=scores[0].by_sample)
 
 
 def _over_outputs(

@@ -8,26 +8,19 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from calispan.tasks.datasets.listings import read_lines
 from calispan.tasks.datasets.source import BY_CONTENT, Sample, Source
 from calispan.tasks.datasets.tokenizing import Tokenizing
 from calispan.tasks.graph.tensors import InputSpec
 from calispan.tasks.models.model import Model
+from calispan.tasks.models.roles import BRANCH, CACHE, IDS, empty_cache_shape, role_of, roles_of
 from calispan.tasks.support.errors import BadSampleError, CalispanError, listing, one_line
 
-# What an input holds, by its whole name. A mere part of a name says nothing: "hidden" has "id".
-_ROLES = {
-    "ids": r"(input_?|token_?|text_?|src_?)*((word|token)_?)?(ids?|tokens)",
-    "mask": r"(input_?)?(attention|attn)?_?masks?",
-    "types": r"(input_?)?(token_?types?|types?|segments?)(_?ids?)?",
-    "positions": r"(input_?)?(positions?|pos)(_?ids?)?",
-    "special": r"special_tokens?_mask",
-}
-_DECORATION = re.compile(r"^serving_default_|([:._]\d+)+$")
 _USUAL_INPUTS = ("input_ids", "attention_mask", "token_type_ids")
 _LINES_TO_SEE, _NEARLY_ALL = 200, 0.9
 
@@ -48,21 +41,18 @@ class SentenceSource(Source):
         if own.length:
             padded = f"padded{' on the left' * (own.pad_side == 'left')} or " * own.pads
             words = f"{padded}cut{' on the left' * (own.cut_side == 'left')} to {own.length} tokens"
-        if "positions" in _roles(self.inputs):
+        if "positions" in roles_of(self.inputs):
             words += f", positions from {own.first_position}"
         return f"tokenizer {own.digest[:12]}, {words}"
 
     def read(self, samples: Sequence[int]) -> Iterator[Sample]:
-        roles = _roles(self.inputs)
+        roles = roles_of(self.inputs)
         for place, texts in self.texts(samples):
             try:
                 values = self.decoder(*texts)
             except Exception as error:  # It has no class of its own.
                 raise BadSampleError(f"{self.label}: {place}: {one_line(error)}.") from error
-            tensors = [
-                np.array(values[role], spec.dtype, ndmin=len(spec.shape))
-                for role, spec in zip(roles, self.inputs, strict=True)
-            ]
+            tensors = [_tensor(values, *each) for each in zip(roles, self.inputs, strict=True)]
             yield Sample(tensors, place)
 
     def texts(self, samples: Sequence[int]) -> Iterator[tuple[str, Sequence[str]]]:
@@ -70,23 +60,30 @@ class SentenceSource(Source):
         return ((f"line {line}", [text]) for line, text in (self.sentences[x] for x in samples))
 
     def fed(self, model: Model) -> Collection[str]:
-        return [spec.name for spec in model.optional_inputs if _role(spec.name)]
+        return [spec.name for spec in model.optional_inputs if role_of(spec.name)]
 
     def for_model(self, model: Model | None, first: int = 0) -> Self:
         length = self.decoder.max_length
         if not model:
             usual = (InputSpec(name, np.dtype(np.int64), (1, length)) for name in _USUAL_INPUTS)
             return self if self.inputs else replace(self, inputs=tuple(usual))
-        roles = _roles(model.inputs)
-        shapes = {spec.shape[-1:] for spec in model.inputs if len(spec.shape) in (1, 2)}
-        fits = all(len(spec.shape) in (1, 2) for spec in model.inputs) and len(shapes) == 1
-        if not fits or "" in roles or "ids" not in roles or len(set(roles)) < len(roles):
-            unclear = [
-                spec.name for spec, role in zip(model.inputs, roles, strict=True) if not role
-            ]
+        pairs = list(zip(roles_of(model.inputs), model.inputs, strict=True))
+        caches = [spec for role, spec in pairs if role == CACHE]
+        roles = [role for role, _ in pairs if role not in (CACHE, BRANCH)]
+        texts = [spec for role, spec in pairs if role in roles]
+        shapes = {spec.shape[-1:] for spec in texts if len(spec.shape) in (1, 2)}
+        fits = all(len(spec.shape) in (1, 2) for spec in texts) and len(shapes) == 1
+        if caches and ((1,) in shapes or not all(map(empty_cache_shape, caches))):
+            raise CalispanError(
+                f"{model.label}: takes one token at a time, or a cache of a fixed length, so text "
+                "cannot start it. Give the export that also reads the prompt, such as model.onnx "
+                "or decoder_model_merged.onnx, or give arrays."
+            )
+        if not fits or "" in roles or IDS not in roles or len(set(roles)) < len(roles):
+            unclear = [spec.name for role, spec in pairs if not role]
             doubt = f" '{unclear[0]}' could be token ids or other values." if unclear else ""
             raise CalispanError(
-                f"{model.label}: takes {listing(f'{x.name} ({x})' for x in model.inputs)}, but "
+                f"{model.label}: takes {listing(f'{x.name} ({x})' for x in texts)}, but "
                 f"sentences give only {listing((*_USUAL_INPUTS, 'position_ids'))}.{doubt} "
                 "Give arrays."
             )
@@ -118,6 +115,13 @@ class SentenceSource(Source):
 
     def stamp(self) -> str:
         return ""  # The file was read once.
+
+
+def _tensor(values: Mapping[str, NDArray[Any]], role: str, spec: InputSpec) -> NDArray[Any]:
+    """A decoder reads each text as a prompt, with nothing in its cache."""
+    if role in (CACHE, BRANCH):
+        return np.zeros(empty_cache_shape(spec) or spec.unit_shape, spec.dtype)
+    return np.array(values[role], spec.dtype, ndmin=len(spec.shape))
 
 
 def open_sentences(path: Path, decoder: Tokenizing) -> SentenceSource:
@@ -157,14 +161,3 @@ def _is_record(line: str) -> bool:
     with suppress(ValueError, RecursionError):
         return isinstance(json.loads(line.strip().removesuffix(",")), dict | list)
     return False
-
-
-def _roles(inputs: Sequence[InputSpec]) -> list[str]:
-    """A model's only input holds token ids if it is an integer one, whatever it is called."""
-    roles = [_role(spec.name) for spec in inputs]
-    return ["ids"] if roles == [""] and inputs[0].dtype.kind in "iu" else roles
-
-
-def _role(name: str) -> str:
-    plain = _DECORATION.sub("", name.lower())
-    return next((role for role, words in _ROLES.items() if re.fullmatch(words, plain)), "")

@@ -11,6 +11,7 @@ from calispan.tasks.diagnostics.sample_names import datasets_of, origin
 from calispan.tasks.diagnostics.spans import Floats, Spans, bits, column_blocks, spans_of
 from calispan.tasks.methods import MinMax, ValuePercentile
 from calispan.tasks.methods.estimate import estimate
+from calispan.tasks.models.roles import CACHE, has_cache
 from calispan.tasks.models.subgraphs import unentered
 from calispan.tasks.support.text_table import Row, number
 
@@ -101,6 +102,7 @@ def assess_risk(runs: Runs, signals: NDArray[np.bool_], outliers: NDArray[np.boo
         WEIGHTS: ~signals,
         "non-finite": nonfinite,
         "mask": masks | (runs.arrays["masked"] > 0).any(axis=0),
+        CACHE: np.isnan(whole.minima) & has_cache(runs.tensors),
         UNREACHED: unentered(runs.tensors, ~np.isnan(whole.minima)),
         "dead": single & (whole.maxima == 0),
         "constant": single,

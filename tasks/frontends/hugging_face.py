@@ -79,6 +79,11 @@ def _export(folder: Path, label: str, config: Mapping[str, Any], encodes: bool, 
             f"{label}: its weights lack {listing(absent, 3)}. Save the whole model again."
         )
     model = model.get_encoder() if encodes else model
+    if path.suffix == ".onnx" and type(model).__name__.endswith(("CausalLM", "LMHeadModel")):
+        from calispan.tasks.frontends import decoders
+
+        if decoders.export(model, label, path):
+            return
     model.config.use_cache = False
     examples = _examples(folder, label, model)
     if path.suffix != ".onnx" and "pixel_values" not in examples[0]:

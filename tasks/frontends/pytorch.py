@@ -100,7 +100,7 @@ def export(
     if path.suffix == ".onnx" and has_batch_axis:
         # An axis of length 1 would be taken for one that always has that length.
         example, checks = _rows(example, 2), [*checks, _rows(checks[-1], 1), _rows(checks[-1], 3)]
-    log.info(f"Exporting {label} to {path.suffix}, with {listing(call.names)} as its input.")
+    log.info(f"Exporting {label} to {path.suffix}, with {listing(call.names, 4)} as its input.")
     with failure_named(label, "cannot be exported"):
         outputs, given = list(call.run(example)), tuple(map(as_tensor, example))
         if not outputs:

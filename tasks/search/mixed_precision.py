@@ -24,6 +24,7 @@ _MOST_PUT_BACK, _MOST_PUT_BACK_SLOWLY = 24, 2
 _PREDICTIONS, _CLOSE_ENOUGH, _LEAST_SHARE = 4, 8, 1e-9
 _ROOM_DB, _MOST_LOWERED, _FEW = 2, 4, 24
 _LIGHT = 5e7  # Multiply-adds. Beyond that, running a candidate takes longer than building it.
+_SHALLOW = 500  # Operators. Beyond that, building a candidate is slow too.
 _PIECES_COST = 0.02  # As a share of that of any other float output, since no layer can mend it.
 _LAYER_COST_IN_REPAIR = 0.5  # A fault lies in few layers, whatever their size.
 
@@ -100,6 +101,7 @@ def raise_fewest(
         return Raised(list(units), everything, harms)
     # One dynamic layer too many costs next to nothing, so it is not worth a long search.
     is_light = evaluator.builds_quickly and sum(evaluator.costs.multiply_adds.values()) < _LIGHT
+    is_light &= len(evaluator.graph.operators) <= _SHALLOW
     thorough = is_light and not (to.is_hybrid and to.activations and units[_FEW:])
     harms |= measure_harms(evaluator, goal, start, units, recipe_for, thorough)
 

@@ -1,5 +1,6 @@
 """Keep matrix products on one thread. More would compete with the workers, and can change bits."""
 
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -15,7 +16,9 @@ def one_thread() -> Iterator[None]:
     global _users
     with _lock:
         if not _users:
-            _limit.enter_context(_controller().limit(limits=1, user_api="blas"))
+            _limit.enter_context(
+                _controller("scipy.linalg" in sys.modules).limit(limits=1, user_api="blas")
+            )
         _users += 1
     try:
         yield
@@ -27,7 +30,8 @@ def one_thread() -> Iterator[None]:
 
 
 @cache
-def _controller() -> Any:
+def _controller(with_scipy: bool) -> Any:
+    """It knows only the libraries that are loaded, and SciPy brings its own."""
     from threadpoolctl import ThreadpoolController
 
     return ThreadpoolController()

@@ -11,11 +11,11 @@ Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 _SWITCHES = """append force histograms integer-only keep-outliers overwrite per-channel recover
 sparse"""
-_WITH_NUMBERS = """frame-length hop-length limit max-drop max-length mean min-metric min-sqnr
-resize-to sample-rate skip-bad std weight-bits workers"""
+_WITH_NUMBERS = """block-size frame-length hop-length limit max-drop max-kl max-length mean
+min-metric min-sqnr resize-to sample-rate skip-bad std weight-bits workers"""
 _WITH_TEXT = """channels column dtype exclude exclude-runs feed-back float-model group
-interpolation io keep-float keep-int16 label-column labels layout method metric model processor
-quantized resize runs save-recipe set state to tokenizer"""
+interpolation io keep-float keep-int16 label-column labels layout max-size method metric model
+processor quantized recipe resize runs save-recipe set state target to tokenizer tuned-float"""
 _NAMES = "|".join(f"{_SWITCHES} {_WITH_NUMBERS} {_WITH_TEXT} no-repair".split())
 # A command in backticks, or a quoted word of the user's, stays as it is.
 _FLAG = re.compile(

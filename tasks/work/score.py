@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 
 from calispan.tasks.backends.protocol import PLAINLY, Probes
 from calispan.tasks.core.differences import difference, part_sums
-from calispan.tasks.core.scores import Measure, Scores, measure, score
+from calispan.tasks.core.divergence import token_sums
+from calispan.tasks.core.scores import Measure, Scores, measure, score, with_language
 from calispan.tasks.core.statistic import Arrays
 from calispan.tasks.datasets.dataset import Dataset
 from calispan.tasks.graph.parts import Members, Parts
@@ -21,6 +22,7 @@ from calispan.tasks.inference.runner import Runner
 from calispan.tasks.inference.workbench import Workbench
 from calispan.tasks.metrics.whole_set import SetMetric
 from calispan.tasks.models.model import Model
+from calispan.tasks.models.roles import Language
 from calispan.tasks.support.errors import CalispanError, file_errors
 
 Metric = Callable[[int, list[NDArray[Any]]], float]
@@ -39,6 +41,7 @@ class Criteria(NamedTuple):
     """Whether a quantized model does without this processor's fast integer kernels."""
     gates: bool = False
     """Whether a bar depends on the metric."""
+    language: Language | None = None
 
 
 def by_chance(metric: Metric, sample: int, outputs: list[NDArray[Any]]) -> float:
@@ -97,7 +100,13 @@ def output_errors(
                 wanted, shapes = _float_outputs(exact, inner, files.get(index))
                 members = placed(tuple(x.shape for x in wanted), tuple(shapes.items()))
                 for name, value in _measures(
-                    criteria, index, wanted, members, outputs, len(reference.outputs)
+                    criteria,
+                    index,
+                    sample.tensors,
+                    wanted,
+                    members,
+                    outputs,
+                    len(reference.outputs),
                 ):
                     found[name].append(value)
     return {name: _as_array(name, values) for name, values in found.items()}
@@ -141,6 +150,7 @@ def _float_outputs(
 def _measures(
     criteria: Criteria,
     index: int,
+    inputs: Sequence[NDArray[Any]],
     wanted: list[NDArray[Any]],
     members: Sequence[Sequence[Members]],
     models: Mapping[int, Callable[[], list[NDArray[Any]]]],
@@ -162,6 +172,12 @@ def _measures(
         for i, parts in enumerate(criteria.parts):
             sums = part_sums(wanted[i], outputs[i], errors[i], members[i], len(parts.labels))
             yield f"parts/{n}/{i}", sums
+        if language := criteria.language:
+            logits, mask = language.logits, None if language.mask is None else inputs[language.mask]
+            yield (
+                f"tokens/{n}",
+                token_sums(wanted[logits], outputs[logits], inputs[language.ids], mask),
+            )
         usable = not any(error.misshapen for error in errors)
         if isinstance(metric, SetMetric):
             yield f"predicted/{n}", metric.predict(_copies(outputs[:own])) if usable else None
@@ -184,8 +200,18 @@ def output_scores(
         else:
             values = (whole[name] for name in ("metric", f"metric/{n}", "chance"))
             metric = measure(criteria.metric_name, *values) if criteria.metric else None
-        sums = [whole[f"parts/{n}/{i}"] for i in range(len(criteria.parts))]
-        return score(whole[f"errors/{n}"], sums, criteria.parts, metric)
+        language = criteria.language
+        judged = [
+            i for i in range(len(criteria.parts)) if not language or i not in language.presents
+        ]
+        sums, layouts = (
+            [whole[f"parts/{n}/{i}"] for i in judged],
+            [criteria.parts[i] for i in judged],
+        )
+        own = score(whole[f"errors/{n}"][:, judged], sums, layouts, metric)
+        if not language:
+            return own
+        return with_language(own, criteria.parts[language.logits].output, whole[f"tokens/{n}"])
 
     return list(map(scores, range(models)))
 

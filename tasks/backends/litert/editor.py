@@ -8,7 +8,7 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 from numpy.typing import ArrayLike
 
-from calispan.tasks.backends.litert.flatbuffer import DTYPES, Type, ints, is_constant
+from calispan.tasks.backends.litert.flatbuffer import DTYPES, Type, blocks_of, ints, is_constant
 from calispan.tasks.backends.litert.subgraphs import called
 from calispan.tasks.schemes.format import Grid
 
@@ -57,10 +57,14 @@ class GraphEditor:
             ]
             used = {index for node, side in lists for index in ints(getattr(node, side))}
             used = used.union(entry.tensorIndex for entry in entries) - {-1}
+            blocks = list(filter(None, (blocks_of(graph.tensors[index]) for index in used)))
+            used.update(x for each in blocks for x in (each.scales, each.zeroPoints) if x >= 0)
             places = {old: new for new, old in enumerate(sorted(used))}
             graph.tensors = [graph.tensors[old] for old in places]
             for node, side in lists:
                 setattr(node, side, [places.get(index, -1) for index in ints(getattr(node, side))])
+            for each in blocks:
+                each.scales, each.zeroPoints = places[each.scales], places.get(each.zeroPoints, -1)
             for entry in entries:
                 entry.tensorIndex = places[entry.tensorIndex]
         self.drop_unused_buffers()

@@ -171,6 +171,12 @@ def has_scale(tensor: Any) -> bool:
     return scale is not None and len(scale) > 0
 
 
+def blocks_of(tensor: Any) -> Any:
+    """Its BlockwiseQuantization, which names the tensors of its scales and zero points, or None."""
+    details = tensor.quantization and tensor.quantization.details
+    return details if getattr(details, "blockSize", 0) else None
+
+
 def grid_of(tensor: Any) -> Grid | None:
     """An integer activation's, or None for any other tensor."""
     if tensor.type not in (Type.INT8, Type.UINT8, Type.INT16) or not has_scale(tensor):

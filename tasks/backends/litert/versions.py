@@ -6,7 +6,7 @@ The numbers are those of TensorFlow's op_version.cc, for what quantizing changes
 import copy
 from typing import Any
 
-from calispan.tasks.backends.litert.flatbuffer import Type, has_scale, operator_name
+from calispan.tasks.backends.litert.flatbuffer import Type, blocks_of, has_scale, operator_name
 
 _COMMON = """ABS ADD AVERAGE_POOL_2D BATCH_MATMUL CONCATENATION DEQUANTIZE GREATER_EQUAL LESS
 LOGISTIC MAX_POOL_2D MEAN MIRROR_PAD PACK PAD PADV2 REDUCE_MAX REDUCE_MIN RELU RELU6 RSQRT SOFTMAX
@@ -37,6 +37,7 @@ _WITH_INT8_WEIGHTS = {
     "UNIDIRECTIONAL_SEQUENCE_RNN": 3,
 }
 _PER_CHANNEL_HYBRIDS = {"CONV_2D": 5, "FULLY_CONNECTED": 12, "DEQUANTIZE": 5}
+_IN_BLOCKS = {"FULLY_CONNECTED": 12, "EMBEDDING_LOOKUP": 4}
 
 
 def set_versions(tree: Any) -> None:
@@ -60,6 +61,8 @@ def _needed(name: str, operator: Any, tensors: Any) -> int:
     types, options = {x.type for x in given if has_scale(x)}, operator.builtinOptions
     if name == "QUANTIZE":
         return 2 if tensors[operator.outputs[0]].type == Type.INT16 else 1
+    if name in _IN_BLOCKS and any(map(blocks_of, given)):
+        return _IN_BLOCKS[name]
     if name in _WITH_INT8_WEIGHTS:
         return _WITH_INT8_WEIGHTS[name] if Type.INT8 in types else 1
     if name in _PER_CHANNEL_HYBRIDS and Type.INT8 in types:

@@ -95,13 +95,8 @@ def _folded(editor: GraphEditor, operator: Any) -> bool:
 def _stands_for_floats(tree: Any, tensor: Any, keep_integers: bool) -> bool:
     if tensor.type in (Type.FLOAT32, Type.FLOAT16) or not is_constant(tree, tensor):
         return False
-    scaled = flatbuffer.has_scale(tensor) or _blocks(tensor)
+    scaled = flatbuffer.has_scale(tensor) or flatbuffer.blocks_of(tensor)
     return tensor.type in CIRCLE_TYPES or bool(scaled and not keep_integers)
-
-
-def _blocks(tensor: Any) -> Any:
-    details = tensor.quantization and tensor.quantization.details
-    return details if getattr(details, "blockSize", 0) else None
 
 
 def _stored(tree: Any, tensor: Any) -> NDArray[Any]:
@@ -122,7 +117,7 @@ def as_floats(editor: GraphEditor, tensor: Any) -> NDArray[np.float32]:
             np.frombuffer(tree.buffers[tensor.buffer].data, _GGML[tensor.type]), shape
         )
     values, parameters = _stored(tree, tensor).astype(np.float32), tensor.quantization
-    if blocks := _blocks(tensor):
+    if blocks := flatbuffer.blocks_of(tensor):
         scales, zeros = (
             _stored(tree, editor.graph.tensors[index]).astype(np.float32)[:, np.newaxis]
             if index >= 0 and is_constant(tree, editor.graph.tensors[index])

@@ -73,7 +73,7 @@ def decide_branches(model: ir.Model, nodes: Nodes) -> None:
                 nodes.make_constant(node.outputs[0], known)
         fold_constants(model, nodes)
         for node in [node for node in model.graph.all_nodes() if node.op_type == "If"][::-1]:
-            _decided_branch(Rewriting(nodes, node))
+            take_branch(Rewriting(nodes, node))
         drop_unused(model)
 
 
@@ -101,7 +101,7 @@ def _known_lengths(node: ir.Node) -> NDArray[np.int64] | None:
     return found if (found >= 0).all() else None
 
 
-def _decided_branch(new: Rewriting) -> None:
+def take_branch(new: Rewriting) -> None:
     """An If on a constant gives way to the branch that it takes."""
     if (condition := new.constant(0)) is None or new.node.graph is None:
         return

@@ -1,6 +1,8 @@
 """Find an ONNX model's inputs, its observable tensors and its obstacles."""
 
 import hashlib
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +40,7 @@ def describe(path: Path, content: bytes) -> Model:
     optional = tuple(map(_input_spec, optional_inputs(proto)))
     layout = lay_out(proto, str(path))
     quantized, types = _quantized(graph), infer_types(proto, layout, path, content)
+    inputs = _with_head_sizes(inputs, graph, types)
     tensors = []
     for body in layout.bodies:
         for place, op_type, name, value in body.sites:
@@ -67,6 +70,25 @@ def describe(path: Path, content: bytes) -> Model:
         subgraphs=subgraphs if len(subgraphs) > 1 else (),
         pixels=_pixels(proto),
         optional_inputs=optional,
+    )
+
+
+def _with_head_sizes(
+    inputs: tuple[InputSpec, ...], graph: Any, types: Mapping[str, Any]
+) -> tuple[InputSpec, ...]:
+    """onnxruntime-genai's builder leaves a cache's last axis open, but its attention fixes that."""
+    sizes: dict[str, int] = {}
+    for node in graph.node:
+        if node.op_type == "GroupQueryAttention" and node.input[0] in types:
+            counts = {attribute.name: attribute.i for attribute in node.attribute}
+            heads = counts["num_heads"] + (0 if node.input[1] else 2 * counts["kv_num_heads"])
+            for axis in types[node.input[0]].tensor_type.shape.dim[-1:]:
+                sizes |= dict.fromkeys(node.input[3:5], axis.dim_value // heads)
+    return tuple(
+        replace(x, shape=(*x.shape[:-1], sizes[x.name]))
+        if sizes.get(x.name) and x.shape[-1:] == (None,)
+        else x
+        for x in inputs
     )
 
 

@@ -21,13 +21,14 @@ def start_session(
     probed: bool = False,
     prepack: bool = True,
     profile: Path | None = None,
+    varying: bool = False,
 ) -> Any:
     """External data is read from `files`, by their names, or else from the folder."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = options.inter_op_num_threads = 1
     options.log_severity_level = _FATAL_ONLY
     # A plan is kept for every shape met, which grows without bound when lengths vary.
-    options.enable_mem_pattern = not any(
+    options.enable_mem_pattern = not varying and not any(
         any(axis.dim_value <= 0 for axis in x.type.tensor_type.shape.dim[1:])
         for x in proto.graph.input
     )

@@ -5,12 +5,10 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from calispan.tasks.backends.onnx.skeleton import OWN_FILE, own_extent
 from calispan.tasks.storage.paths import is_remote, read_range
 from calispan.tasks.support.errors import file_errors
-from calispan.tasks.support.mapped import LARGE_BYTES
+from calispan.tasks.support.mapped import LARGE_BYTES, mapped_file
 
 ALIGNMENT = 2**12
 """A runtime maps weights best if they start on a page."""
@@ -53,7 +51,7 @@ def external_bytes(tensor: Any, folder: Path) -> memoryview:
     with file_errors(path):
         if is_remote(path) or (length or 0) < LARGE_BYTES:
             return memoryview(read_range(path, start, length))
-        return np.memmap(path, mode="r")[start:][:length].data
+        return mapped_file(path)[start:][:length]
 
 
 def put_inside(tensor: Any, content: bytes) -> None:

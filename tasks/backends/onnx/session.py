@@ -25,6 +25,7 @@ from calispan.tasks.backends.onnx.calls import (
 )
 from calispan.tasks.backends.onnx.engine import runtime_errors, start_session
 from calispan.tasks.backends.onnx.inference import declared_types
+from calispan.tasks.backends.onnx.layout import nested
 from calispan.tasks.backends.onnx.probes import PACKED, insert_reductions
 from calispan.tasks.backends.onnx.protos import lay_out, parse, runnable
 from calispan.tasks.backends.onnx.skeleton import OWN_FILE, own_extent, skeleton
@@ -98,8 +99,15 @@ class _RunningCopy:
             files=files,
             fuse_qdq=probes.as_stored and not probes.plain_kernels,
             probed=probes.reduce or bool(copies),
-            prepack=not model.scratch or loaded.size < _MOST_PREPACKED_BYTES,
+            prepack=not model.scratch or loaded.size < _MOST_PREPACKED_BYTES or _is_packed(proto),
         )
+
+
+def _is_packed(proto: Any) -> bool:
+    """Its fast kernel, whose results are its own, needs prepacked weights."""
+    return any(
+        node.op_type == "MatMulNBits" for graph in nested(proto.graph) for node in graph.node
+    )
 
 
 _in_use: WeakValueDictionary[object, _RunningCopy] = WeakValueDictionary()

@@ -1,0 +1,1 @@
+"""`quantize` one block at a time, for 4 bits and for large models."""
