@@ -37,7 +37,7 @@ from calispan.tasks.work.score import Criteria
 
 _LAYOUT = 1
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 8, 32
-_SURVEYED_SHARE, _SURVEYED_TOKENS, _FEWEST_SURVEYED, _MOST_SURVEYED = 16, 768, 2, 32
+_SURVEYED_SHARE, _SURVEYED_TOKENS, _FEWEST_SURVEYED, _MOST_SURVEYED = 16, 512, 2, 32
 _TOKENS_IN_A_CHUNK, _MOST_IN_A_CHUNK = 1024, 256
 _STREAMS_ON_DISK, _SURVEYED_STREAMS_ON_DISK = 4, 20
 _TRIES, _MARGIN_DB, _METRIC_STEP_DB = 3, 1, 5
@@ -154,7 +154,9 @@ class _Job:
             _STREAMS_ON_DISK * len(self.calibration.dataset),
             _SURVEYED_STREAMS_ON_DISK * len(self._surveyed.dataset),
         )
-        work = size + streams * self._size.nbytes - saved_bytes(kept.folder)
+        widest = 4 * max(x.shape[1] for x in cut.matrices) * self._size.tokens
+        work = size + streams * self._size.nbytes + widest * len(self.calibration.dataset)
+        work -= saved_bytes(kept.folder)
         check_room(
             [(kept.folder, work), (self.place.scratch, size), (self.request.output.parent, size)]
         )

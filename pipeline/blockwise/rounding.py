@@ -41,17 +41,18 @@ def round_blocks(walk: Walk, formats: Formats) -> Iterator[Rounded]:
 def _round_block(
     walk: Walk, formats: Formats, number: int, ends: Boundaries, earlier: Arrays | None
 ) -> Arrays:
-    block, streams = walk.model.blocks[number], [FLOAT, QUANTIZED]
+    block, halfway = walk.model.blocks[number], tuple[str, ...]()
     weights = {} if earlier is None else _decoded(block, earlier)
     for stage in block.stages if earlier is None else ():
         # The last stage needs most of the float block anyway, so it runs all of it.
         finishes = stage is block.stages[-1] and bool(stage.aim)
         own = ends if finishes else ends._replace(after=None)
         weights |= _round_stage(walk, formats, block, stage, _stand_ins(weights, formats), own)
-        streams = streams[finishes:]
+        halfway = (stage.source,) * finishes
     if ends.after:
-        whole = walk.model.runnable(block, block.leaving, _stand_ins(weights, formats))
-        walk.over_chunks(partial(advance, whole, streams, ends), list)
+        later = block._replace(entering=(*block.entering, *halfway))
+        rest = walk.model.runnable(later, block.leaving, _stand_ins(weights, formats))
+        walk.over_chunks(partial(advance, rest, bool(halfway), ends), list)
     return {
         f"{field}-{place}": values
         for place, weight in enumerate(weights.values())

@@ -27,7 +27,8 @@ class SampleSize(NamedTuple):
 
 def sample_size(model: CutModel, feed: Feed) -> SampleSize:
     first, few = model.blocks[0], feed.some(_SAMPLES_TO_SEE).dataset
-    run, bench, sizes = model.runnable(first, first.leaving, {}).run, Workbench({}), []
+    run = model.runnable(first, first.leaving, {})._replace(runs_often=False).run
+    bench, sizes = Workbench({}), []
     widening = max(len(block.signals) for block in model.blocks) / max(1, len(first.signals))
     for sample in few.load():
         (found,) = run(bench, [dict(zip(model.inputs, sample.tensors, strict=True))])

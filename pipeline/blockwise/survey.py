@@ -37,7 +37,7 @@ def measure_harms(walk: Walk) -> dict[str, float]:
             for matrix in block.applied
             for name, is_turned in matrix.stored.items()
         }
-        whole = model.runnable(block, block.leaving, stand_ins)
+        whole = model.runnable(block, block.leaving, stand_ins)._replace(runs_often=False)
         survey = Survey(
             whole,
             [list(matrix.stored) for matrix in block.applied],

@@ -66,12 +66,14 @@ class Walk:
             for number, block in list(enumerate(blocks))[start:]:
                 before = self._activations(number) if number else None
                 after = self._activations(number + 1) if blocks[number + 1 :] else None
-                if after:
-                    after.create()
-                ends = Boundaries(inputs, before, after, block.leaving)
+                halfway = self._activations(f"{number}-halfway")
+                for group in filter(None, (after, halfway)):
+                    group.create()
+                ends = Boundaries(inputs, before, after, block.leaving, halfway)
                 found = step(number, ends, self.result(number) if number in done else None)
                 self.saved.save(range(number, number + 1), found)
-                self._activations(number).drop()
+                for group in filter(None, (before, halfway)):
+                    group.drop()
                 if sum(matrix.size for matrix in block.applied) > _TIDY_FROM_WEIGHTS:
                     release_memory()
                 advance(1)

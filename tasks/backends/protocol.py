@@ -221,13 +221,16 @@ class Packer(Protocol):
     """What a format must offer to be quantized block by block."""
 
     BLOCK_SIZES: tuple[int, ...]
+    SHARES_PARTS: bool
+    """Whether several threads can run one open part at once."""
 
     def block_format(self, matrix: Matrix, bits: int, block: int) -> BlockFormat:
         """The nearest that the runtime has a fast kernel for."""
 
     def open_cutter(self, files: ModelFiles) -> Cutter: ...
 
-    def open_part(self, part: Part, weights: Sequence[NDArray[Any]]) -> RunPart: ...
+    def open_part(self, part: Part, weights: Sequence[NDArray[Any]], often: bool) -> RunPart:
+        """`often` says whether it will run so often that a copy of the weights can repay itself."""
 
     def packed(
         self, files: ModelFiles, rounded: Iterable[Rounded], scratch: Path, rounds_inputs: bool

@@ -36,6 +36,7 @@ class Tokens(NamedTuple):
 
     given: Floats
     lacking: Floats | None
+    weights: Floats
 
 
 def weighed(
@@ -48,17 +49,24 @@ def weighed(
     weights = np.ones((len(arrays[0]), 1), np.float32)
     for values in arrays[:2] if len(weights) else ():
         powers = np.einsum("ij,ij->i", values, values)[:, np.newaxis]
-        most = _MOST_POWER * np.quantile(powers, 0.5, method="lower")
+        most = _MOST_POWER * np.sort(powers, axis=0)[(len(powers) - 1) // 2, 0]
         weights = np.minimum(weights, np.sqrt(most / np.maximum(powers, most)) if most else 1)
-    return Tokens(arrays[0] * weights, (arrays[1] - arrays[2]) * weights if aim else None)
+    return Tokens(arrays[0], arrays[1] - arrays[2] if aim else None, weights)
 
 
 def grams_of(samples: Sequence[Tokens]) -> Arrays:
-    given, lacking = np.vstack([x.given for x in samples]), [x.lacking for x in samples]
+    weights = np.vstack([x.weights for x in samples])
+    heavy = np.flatnonzero(weights < 1)
+
+    def stacked(arrays: Sequence[Any]) -> Floats:
+        (rows := np.vstack(arrays))[heavy] *= weights[heavy]
+        return rows
+
+    given = stacked([x.given for x in samples])
     with one_thread():
         found = {"gram": given.T @ given, "tokens": np.array(len(given))}
-        if lacking[0] is not None:
-            found["cross"] = np.vstack(lacking).T @ given  # type: ignore[arg-type]
+        if samples[0].lacking is not None:
+            found["cross"] = stacked([x.lacking for x in samples]).T @ given
     return found
 
 

@@ -18,12 +18,19 @@ class Option(NamedTuple):
 
 
 def by_default(options: Mapping[str, Option]) -> set[str]:
-    """An end can be a third of a small model, so it does not count against the others' share."""
-    mean = sum(x.harm for x in options.values()) / max(1, sum(x.cost for x in options.values()))
+    """The file is then no larger than usual: with float32 scales, and its ends in plain 8 bits.
+
+    Float16 scales save what an eighth of the layers cost in 8 bits. An end's scales take some back.
+    """
+    inner = {name: option for name, option in options.items() if not option.is_end}
+    basis = (inner or options).values()
+    mean = sum(x.harm for x in basis) / max(1, sum(x.cost for x in basis))
     worthy = {x: y for x, y in options.items() if y.harm > _WORTH_RAISING * mean * y.cost}
-    room = _SHARE_IN_8_BITS * sum(x.cost for x in options.values() if not x.is_end)
-    inner = within({x: y for x, y in worthy.items() if not y.is_end}, int(room))
-    return inner | {name for name, option in worthy.items() if option.is_end}
+    ends = worthy.keys() - inner.keys()
+    room = sum(x.cost for x in inner.values()) - sum(options[name].cost for name in ends)
+    return ends | within(
+        {x: y for x, y in worthy.items() if x in inner}, int(_SHARE_IN_8_BITS * room)
+    )
 
 
 def within(options: Mapping[str, Option], room: int) -> set[str]:

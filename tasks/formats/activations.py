@@ -4,6 +4,7 @@ An array holds the bytes of one chunk of samples, and its attributes say which t
 Thousands are written, each once and by one task, so that is done without zarr's own machinery.
 """
 
+from calispan.tasks.support.mapped import mapped_file
 import json
 import math
 import zlib
@@ -90,4 +91,4 @@ class Activations:
         with file_errors(self.label):
             path = self.folder / name / "c.0"
             is_mapped = not is_remote(path) and path.stat().st_size
-            return described, np.memmap(path, mode="r") if is_mapped else path.read_bytes()
+            return described, mapped_file(path) if is_mapped else path.read_bytes()

@@ -1,5 +1,6 @@
 """The tasks that run one block on a chunk of samples, and that round some rows of its weights."""
 
+from contextlib import nullcontext
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -8,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from calispan.tasks.backends import packer_for
-from calispan.tasks.backends.protocol import Part
+from calispan.tasks.backends.protocol import Part, RunPart
 from calispan.tasks.blockwise.grams import Compensation, grams_of, weighed
 from calispan.tasks.blockwise.rounding import round_rows
 from calispan.tasks.core.statistic import Arrays
@@ -59,6 +60,7 @@ class Runnable(NamedTuple):
     """Without content, all that is wanted is given."""
     weights: Mapping[str, NDArray[Any]]
     stand_ins: Mapping[str, StandIn]
+    runs_often: bool = True
 
     def run(
         self, bench: Workbench, samples: Iterable[Tensors], rounded: Iterable[str] = ()
@@ -73,13 +75,18 @@ class Runnable(NamedTuple):
                 return self.weights[name]
             return bench.once(name, work=partial(self.stand_ins[name].values, self.weights[name]))
 
-        def opened() -> Any:
-            return packer_for(self.format).open_part(
-                self.part, list(map(weight, self.part.weights))
+        def opened() -> RunPart:
+            return packer.open_part(
+                self.part, list(map(weight, self.part.weights)), self.runs_often
             )
 
+        packer, key = packer_for(self.format), (self.part.content, replaced)
         try:
-            with bench.borrowed((self.part.outputs, replaced), opened) as run:
+            with (
+                nullcontext(bench.once(key, work=opened))
+                if packer.SHARES_PARTS
+                else bench.borrowed(key, opened) as run
+            ):
                 for sample in samples:
                     check_not_stopped()
                     made = run([sample[name] for name in self.part.inputs])
@@ -99,6 +106,8 @@ class Boundaries(NamedTuple):
     before: Activations | None
     after: Activations | None
     leaving: Sequence[str]
+    halfway: Activations
+    """For the last layer's input in the quantized stream, so that it is not computed twice."""
 
     def load(self, stream: str, chunk: int) -> list[Tensors]:
         inputs = self.inputs.load(str(chunk))
@@ -138,10 +147,12 @@ def chunk_grams(
     rows: range,
     _: object,
 ) -> Arrays:
-    """If `ends` has a place for them, the float model's results are saved on the way."""
+    """If `ends` has a place after the block, what will be needed there is saved on the way."""
     found = quantized.run(bench, ends.load(QUANTIZED, rows.start), quantized.stand_ins)
     wanted = exact.run(bench, ends.load(FLOAT, rows.start)) if exact else found
-    ends.save(FLOAT, rows.start, wanted)
+    if ends.after:
+        ends.save(FLOAT, rows.start, wanted)
+        ends.halfway.save(str(rows.start), [{watch.source: x[watch.source]} for x in found])
     tokens = []
     for theirs, own in zip(wanted, found, strict=True):
         given, aim = own[watch.source].reshape(-1, watch.columns), None
@@ -154,16 +165,15 @@ def chunk_grams(
 
 
 def advance(
-    whole: Runnable,
-    streams: Sequence[str],
-    ends: Boundaries,
-    bench: Workbench,
-    rows: range,
-    _: object,
+    rest: Runnable, from_halfway: bool, ends: Boundaries, bench: Workbench, rows: range, _: object
 ) -> Arrays:
-    for stream in streams:
-        rounded = whole.stand_ins if stream == QUANTIZED else ()
-        ends.save(stream, rows.start, whole.run(bench, ends.load(stream, rows.start), rounded))
+    """To the block's end. From halfway, the float stream is there already."""
+    given = ends.load(QUANTIZED, rows.start)
+    if from_halfway:
+        given = [{**x, **y} for x, y in zip(given, ends.halfway.load(str(rows.start)), strict=True)]
+    else:
+        ends.save(FLOAT, rows.start, rest.run(bench, ends.load(FLOAT, rows.start)))
+    ends.save(QUANTIZED, rows.start, rest.run(bench, given, rest.stand_ins))
     return {}
 
 

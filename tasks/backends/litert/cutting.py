@@ -52,7 +52,7 @@ class LiteRtCutter:
         return Part(flatbuffer.serialise(tree), inputs, weights, tuple(outputs))
 
 
-def open_part(part: Part, weights: Sequence[NDArray[Any]]) -> RunPart:
+def open_part(part: Part, weights: Sequence[NDArray[Any]], often: bool) -> RunPart:
     editor = GraphEditor(tree := flatbuffer.parse(part.content, "a block"))
     graph = editor.graph
     places = {text(tensor.name): index for index, tensor in enumerate(graph.tensors)}

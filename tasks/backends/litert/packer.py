@@ -25,6 +25,7 @@ from calispan.tasks.models.files import ModelFiles
 from calispan.tasks.schemes.blocks import BlockFormat
 
 BLOCK_SIZES: tuple[int, ...] = (32, 64, 128, 256)
+SHARES_PARTS = False
 
 
 def block_format(matrix: Matrix, bits: int, block: int) -> BlockFormat:

@@ -1,8 +1,8 @@
-"""Cut some nodes out of an ONNX model, and run them with their weights as inputs.
+"""Cut some nodes out of an ONNX model, and run them with the weights that they are given."""
 
-So a part copies no weights, and can be given rounded ones in their place.
-"""
-
+from calispan.tasks.core.statistic import Arrays
+import threading
+from calispan.tasks.backends.onnx.external_data import point_to
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -27,6 +27,7 @@ from calispan.tasks.support.errors import CalispanError, file_errors
 from calispan.tasks.support.mapped import mapped_file
 
 _LEAST_IR_VERSION = 4  # Before, every initializer had to be an input too.
+_MOST_PREPACKED_BYTES = 2**27
 
 
 def mapped_model(files: ModelFiles) -> ir.Model:
@@ -83,20 +84,38 @@ class OnnxCutter:
         return Part(proto.SerializeToString(), inputs, weights, tuple(outputs))
 
 
-def open_part(part: Part, weights: Sequence[NDArray[Any]]) -> RunPart:
-    """The file need not say what type a tensor has, so the first run's arrays do."""
-    sessions, names = list[Any](), (*part.inputs, *part.weights)
+def open_part(part: Part, weights: Sequence[NDArray[Any]], often: bool) -> RunPart:
+    """As inputs, weights are never copied. As constants, they make a product a third faster."""
+    named, sessions, lock = (
+        dict(zip(part.weights, weights, strict=True)),
+        list[Any](),
+        threading.Lock(),
+    )
+    is_fixed = often and sum(values.nbytes for values in weights) <= _MOST_PREPACKED_BYTES
+    constants, fed = (named, {}) if is_fixed else ({}, named)
 
     def run(inputs: Sequence[NDArray[Any]]) -> Any:
-        feed = dict(zip(names, (*inputs, *weights), strict=True))
-        if not sessions:
-            proto = onnx.load_from_string(part.content)
-            for name, values in feed.items():
-                kind = helper.np_dtype_to_tensor_dtype(values.dtype)
-                shape = values.shape if name in part.weights else None
-                proto.graph.input.append(helper.make_tensor_value_info(name, kind, shape))
-            sessions.append(start_session(proto, Path(), varying=True))
+        given = dict(zip(part.inputs, inputs, strict=True))
+        with lock:
+            if not sessions:
+                sessions.append(_session(part, given, fed, constants))
         with runtime_errors():
-            return sessions[0].run(part.outputs, feed)
+            return sessions[0].run(part.outputs, given | fed)
 
     return run
+
+
+def _session(part: Part, given: Arrays, fed: Arrays, constants: Arrays) -> Any:
+    """The file need not say what type a tensor has, so the first run's arrays do."""
+    proto, files = onnx.load_from_string(part.content), dict[str, Any]()
+    for name, values in {**given, **fed, **constants}.items():
+        kind = helper.np_dtype_to_tensor_dtype(values.dtype)
+        if name in constants:
+            tensor = proto.graph.initializer.add(name=name, data_type=kind, dims=values.shape)
+            tensor.data_location, file = onnx.TensorProto.EXTERNAL, str(len(files))
+            point_to(tensor, file, 0, values.nbytes)
+            files[file] = np.ravel(values).view(np.uint8)
+        else:
+            shape = values.shape if name in fed else None
+            proto.graph.input.append(helper.make_tensor_value_info(name, kind, shape))
+    return start_session(proto, Path(), files=files, varying=True)

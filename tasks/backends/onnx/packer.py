@@ -24,6 +24,7 @@ from calispan.tasks.schemes.blocks import BlockFormat
 from calispan.tasks.support.mapped import LARGE_BYTES
 
 BLOCK_SIZES: tuple[int, ...] = (16, 32, 64, 128, 256)
+SHARES_PARTS = True
 _DOMAIN = "com.microsoft"
 _IN_FLOAT, _IN_INT8 = 1, 4  # MatMulNBits' accuracy levels.
 

@@ -118,4 +118,4 @@ def test_a_task_gets_the_weights_of_one_block(wanted, cli, monkeypatch):
 def test_too_little_disk_is_refused_before_the_work(wanted, rounded, cli, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=10**6))
     said = cli(*COMMAND, "-o", "q.onnx", status=1).err
-    assert "needs about 2." in said and "has 1.0 MB free" in said and not rounded
+    assert "needs about 3." in said and "has 1.0 MB free" in said and not rounded
