@@ -21,15 +21,15 @@ from benchmarks.workloads import cached
 from tests.decoders import divergence, predictions
 
 NAME = "distilbert/distilgpt2"
-ALGORITHMS = ("min_max_uniform_quantize", "OCTAV", "GPTQ", "OSCAR")
+ALGORITHMS = ("min_max_uniform_quantize", "OCTAV")
 
 
 def ai_edge(model, ids, output, algorithm):
-    """In blocks of 32. The embedding and the head get 8 bits, which suits it best."""
+    """In blocks of 32. It does best with 8 bits at both ends, and a head that computes in float."""
     manager = recipe_manager.RecipeManager()
     add = partial(manager.add_dynamic_config, operation_name=TFLOperationName.FULLY_CONNECTED)
     add(".*", num_bits=4, granularity=QuantGranularity.BLOCKWISE_32, algorithm_key=algorithm)
-    add("StatefulPartitionedCall|serving_default|lm_head", num_bits=8)
+    manager.add_weight_only_config("serving_default", TFLOperationName.FULLY_CONNECTED, 8)
     add(".*", operation_name=TFLOperationName.EMBEDDING_LOOKUP, num_bits=8)
     tool = quantizer.Quantizer(str(model), manager.get_quantization_recipe())
     feeds = {"serving_default": [{"args_0": row} for row in ids]}
