@@ -81,3 +81,11 @@ def test_a_new_store_has_the_released_arrays_and_attributes(name, histograms, ca
     assert {k: (v.dims, v.dtype) for k, v in new.variables.items()} == {
         k: (v.dims, v.dtype) for k, v in old.variables.items()
     }
+
+
+def test_saved_blocks_of_layout_1_give_their_model(cli, monkeypatch):
+    shutil.copytree(RELEASED / "blocks-v1", ".", dirs_exist_ok=True)
+    monkeypatch.setattr("calispan.pipeline.blockwise.walk.execute", None)  # No task may run.
+    flags = ["--model", "m.onnx", "--weight-bits", 4, "--runs", "kept.zarr"]
+    cli("quantize", "data.npy", *flags, "-o", "new.onnx")
+    assert sqnr(*(infer(x, np.load("data.npy")) for x in ("q.onnx", "new.onnx"))) > 60

@@ -1,5 +1,6 @@
 """CutModel: a float model as blocks, from which each task gets only the part that it runs."""
 
+from calispan.tasks.graph.parts import output_parts
 from collections.abc import Collection, Mapping, Sequence
 
 from calispan.pipeline.blockwise.packing import Packing, float_weights
@@ -41,7 +42,9 @@ class CutModel:
         packed = sum(x.size for x in self.matrices)
         share = packed / max(1, packed + sum(self.graph.constants[name].size for name in others))
         self.matrices = [x for x in self.matrices if not any(y.name in in_float for y in x.readers)]
-        judged = [self.logits] if self.logits else self._outputs
+        prompts = self._flow.graph
+        scored = prompts.floats(x.output for x in output_parts(prompts, self.files.model.entry))
+        judged = [self.logits] if self.logits else scored or self._outputs
         self.blocks = find_blocks(self._flow, self.matrices, judged)
         if not self.blocks or share < _LEAST_SHARE:
             found = f"those are {share:.0%} of all" if self.blocks else "it has none"

@@ -1,8 +1,9 @@
 """One model's way through `quantize` in blocks: measure, choose the bits, round and verify."""
 
+from calispan.tasks.models.model import Model
+from calispan.tasks.models.roles import BRANCH, roles_of
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
-from importlib.metadata import version
 
 from calispan.pipeline.blockwise.cut_model import CutModel
 from calispan.pipeline.blockwise.packing import Packing
@@ -48,6 +49,7 @@ def make_packed_model(
 ) -> Made:
     model, goal = request.model, request.goal
     calibration, scoring = _split(request, feed)
+    held_out, calibration = scoring is not calibration, _prompts(request.model, calibration)
     files = feed.into(_float_files(request, place))
     cut = CutModel(files, packing, criteria.language)
     in_float = request.orders(Lineage(cut.graph, cut.graph)).in_float
@@ -87,7 +89,6 @@ def make_packed_model(
     size = sum(len(piece) for pieces in written.values() for piece in pieces)
     if packing.max_size is not None and size > packing.max_size:
         raise NoWorkingModelError(f"it has {size:,} bytes. Give another --max-size.")
-    held_out = scoring is not calibration
     return Made(
         summarise(
             request, cut, attempts, options, in_float, (size, speed), feed, scoring, held_out
@@ -117,6 +118,19 @@ def _split(request: Request, feed: Feed) -> tuple[Feed, Feed]:
         warn(f"With {count}, none can be held out, so the score is too good. Give more.")
         return feed, feed
     return divide(feed, min(len(feed.dataset) // _HELD_OUT_SHARE, _MOST_HELD_OUT))
+
+
+def _prompts(model: Model, feed: Feed) -> Feed:
+    """A merged decoder's branches have the same weights, so the one without a cache will do."""
+    if BRANCH not in (roles := roles_of(model.inputs)):
+        return feed
+    samples = zip(feed.dataset.samples, feed.dataset.load(), strict=True)
+    if chosen := [index for index, x in samples if not x.tensors[roles.index(BRANCH)].any()]:
+        return feed.only(chosen)
+    raise CalispanError(
+        f"{feed.dataset.source.label}: every sample sets use_cache_branch. Give some that start a "
+        "text too."
+    )
 
 
 def _share_to_keep(goal: Goal, scores: Scores) -> float:
@@ -201,6 +215,6 @@ class _Job:
     def _walk(self, name: str, feed: Feed, size: int, formats: Mapping[str, object]) -> Walk:
         place, samples = self.place, tuple(feed.dataset.samples)
         assert place.kept
-        token = token_of(version("calispan"), samples, size, formats, len(self.cut.blocks))
+        token = token_of(samples, size, formats, len(self.cut.blocks))
         folder, label = place.kept.place(f"{name}-{_LAYOUT}-{token}"), str(place.kept.output.path)
         return Walk(self.cut, feed.dataset, size, folder, label, place.where, place.progress)

@@ -86,11 +86,11 @@ def float_weights(graph: Graph) -> int:
 
 
 def _needs_blocks(model: Model) -> bool:
-    """It is large; or it is a merged decoder, of which samples reach only one branch."""
+    """It is large; or it is a merged decoder, of which text reaches only one branch."""
     if model.format != "onnx" or model.keeps_state:
         return False
-    if BRANCH in roles_of(model.inputs):
-        return True
+    if BRANCH in (roles := roles_of(model.inputs)):
+        return all(roles)
     if stored_size(model) <= _LARGE_BYTES:
         return False
     graph = packer_for(model.format).open_cutter(with_content(model)).graph

@@ -51,7 +51,7 @@ def open_kept(
 
 def finish_kept(work: WorkStore, runs: Runs | None = None) -> None:
     """With `runs`, it also becomes a run store that other commands read."""
-    if not _is_finished(work):
+    if not _is_finished(work) or (runs and not zarr_store.holds_runs(work.output.target)):
         with file_errors(work.output.path, "write"):
             target = work.output.target
             for name in set(names_in(target)) - {"zarr.json", zarr_store.KEPT}:

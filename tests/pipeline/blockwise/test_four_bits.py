@@ -113,6 +113,7 @@ def test_the_measured_harms_are_those_of_the_whole_model(unseen, monkeypatch):
     assert all(truths[f"{x}.weight"] > np.median([*truths.values()]) for x in raised - {"logits"})
 
 
+@pytest.mark.thorough
 def test_a_budget_is_kept_and_used():
     model = onnx_decoder(width=128, hidden=256)
     with refused(r"takes 0.2\d+ MB with every layer in 4 bits"):
@@ -123,6 +124,7 @@ def test_a_budget_is_kept_and_used():
     assert large.scores.language.kl < 0.6 * small.scores.language.kl
 
 
+@pytest.mark.thorough
 def test_a_bar_raises_more_layers_or_refuses(unseen):
     plain = quantized(model := onnx_decoder(), runs="kept.zarr").scores.language.kl
     quantized(model, "fine.onnx", max_kl=plain / 3, runs="kept.zarr")
@@ -168,6 +170,7 @@ def test_an_encoder_with_biases_and_transposed_weights(dtype):
 
 @pytest.mark.parametrize("lookup", ["GATHER", "EMBEDDING_LOOKUP"])
 @pytest.mark.parametrize("max_size", [None, "62kB"])
+@pytest.mark.thorough(but="None-GATHER")
 def test_a_tflite_stays_delegated(lookup, max_size, unseen):
     def left_over(path):
         interpreter = Interpreter(str(path))
@@ -187,6 +190,7 @@ def test_a_tflite_stays_delegated(lookup, max_size, unseen):
     assert result.size < 0.24 * result.float_size
 
 
+@pytest.mark.thorough
 def test_the_reports_command_lowers_the_divergence(cli):
     result = quantized(onnx_decoder(), report="r.html")
     assert "KL divergence" in Path("r.html").read_text() and result.plot_depth()
@@ -195,6 +199,17 @@ def test_the_reports_command_lowers_the_divergence(cli):
         json.loads(cli(*shlex.split(command)[1:], "--json").out)["kl"]
         < result.scores.language.kl / 1.9
     )
+
+
+def test_a_merged_decoder_takes_samples_of_both_branches(unseen):
+    model = onnx_decoder(merged=True)
+    text = calispan.open_dataset("text.txt", model, tokenizer="tokenizer.json")
+    items = [{x.name: text.read(n, i) for i, x in enumerate(text.inputs)} for n in text.samples]
+    for item in items[::2]:
+        item |= {x: np.ones((1, 2, 3, 32), "f4") for x in item if x.startswith("past")}
+        item |= {"attention_mask": np.ones((1, 35), int), "use_cache_branch": np.array([True])}
+    calispan.quantize(items, model, "q.onnx", weight_bits=4)
+    assert decoded(model, "q.onnx", unseen) < 0.03
 
 
 def test_a_few_samples_are_not_called_held_out():

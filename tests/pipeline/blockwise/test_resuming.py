@@ -1,5 +1,6 @@
 """The same bytes, on any schedule and after any interruption."""
 
+from calispan.tasks.storage.paths import files_under
 import shutil
 from pathlib import Path
 from types import SimpleNamespace
@@ -81,6 +82,7 @@ def test_damaged_activations_are_made_again_from_the_saved_blocks(wanted, rounde
     assert Path("q.onnx").read_bytes() == wanted and set(rounded) == {4, 5}
 
 
+@pytest.mark.thorough
 def test_other_data_does_not_resume(wanted, cli):
     write_text(count=96, seed=5)
     die(SAVING, BLOCKS + 5, [*COMMAND, "-o", "q.onnx"])
@@ -89,6 +91,7 @@ def test_other_data_does_not_resume(wanted, cli):
     assert Path("q.onnx").read_bytes() == wanted
 
 
+@pytest.mark.thorough
 def test_two_workers_that_share_only_a_bucket(wanted, bucket, cli):
     # Any use of this job's folder or of its scratch folder would fail the task.
     apart = f"""
@@ -102,6 +105,13 @@ sys.addaudithook(refuse)"""
         cluster.add_worker(apart), cluster.add_worker(apart), cluster.wait_for(2)
         cli(*COMMAND, "-o", "q.onnx", "--scheduler", cluster.address, "--runs", bucket / "w.zarr")
     assert Path("q.onnx").read_bytes() == wanted
+
+
+@pytest.mark.thorough
+def test_an_output_in_a_bucket(wanted, quick_bucket, cli):
+    cli(*COMMAND, "-o", quick_bucket / "q.onnx")
+    assert (quick_bucket / "q.onnx").read_bytes() == wanted
+    assert list(files_under(quick_bucket)) == ["q.onnx"]
 
 
 def test_a_task_gets_the_weights_of_one_block(wanted, cli, monkeypatch):
