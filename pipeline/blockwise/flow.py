@@ -217,4 +217,7 @@ class _Job:
         assert place.kept
         token = token_of(samples, size, formats, len(self.cut.blocks))
         folder, label = place.kept.place(f"{name}-{_LAYOUT}-{token}"), str(place.kept.output.path)
-        return Walk(self.cut, feed.dataset, size, folder, label, place.where, place.progress)
+        tokens = self._size.tokens * len(samples)
+        return Walk(
+            self.cut, feed.dataset, size, tokens, folder, label, place.where, place.progress
+        )

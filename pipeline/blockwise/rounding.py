@@ -26,6 +26,8 @@ from calispan.tasks.work.blocks import (
 )
 
 Formats = Mapping[str, BlockFormat]
+_TOKENS_FOR_AN_INPUT = 12
+"""More hardly change a Gram matrix, so a stage that saves nothing may pass over some chunks."""
 
 
 def round_blocks(walk: Walk, formats: Formats) -> Iterator[Rounded]:
@@ -76,7 +78,8 @@ def _round_stage(
         exact = (
             model.runnable(block, [aim, *(ends.leaving if ends.after else ())], {}) if aim else None
         )
-        learnt = walk.over_chunks(partial(chunk_grams, exact, quantized, watch, ends), solved)
+        step = 1 if ends.after else max(1, int(walk.tokens / (_TOKENS_FOR_AN_INPUT * columns)))
+        learnt = walk.over_chunks(partial(chunk_grams, exact, quantized, watch, ends), solved, step)
     known, predictor = learnt or (None, None)
     predictor, shifts = (predictor, None) if aim == source else (None, predictor)
     pieces = [

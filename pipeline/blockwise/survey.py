@@ -15,7 +15,7 @@ from calispan.tasks.core.statistic import Arrays
 from calispan.tasks.work.blocks import FLOAT, Boundaries, StandIn
 from calispan.tasks.work.survey import Survey, survey_chunk
 
-_PROBES, _LEAST_ERROR = 8, 1e-12
+_PROBES, _LEAST_ERROR = 6, 1e-12
 
 
 def measure_harms(walk: Walk) -> dict[str, float]:

@@ -32,6 +32,8 @@ class Walk:
     dataset: Dataset
     chunk_size: int
     """It decides the order of float sums, so it must not depend on the workers."""
+    tokens: float
+    """About how many all samples have."""
     folder: Path
     label: str
     where: Scheduler
@@ -79,10 +81,20 @@ class Walk:
                 advance(1)
         Activations(self.folder / "activations", self.label).drop()
 
-    def over_chunks(self, work: Any, finish: Callable[[Iterable[Arrays]], Result]) -> Result:
+    def over_chunks(
+        self, work: Any, finish: Callable[[Iterable[Arrays]], Result], step: int = 1
+    ) -> Result:
         """The parts are added in pairs, since each may be a large matrix."""
         job = Job(
-            "block", "", self.chunks, 1, work, summed, finish, merge_width=2, stores=[self.folder]
+            "block",
+            "",
+            list(self.chunks[::step]),
+            1,
+            work,
+            summed,
+            finish,
+            merge_width=2,
+            stores=[self.folder],
         )
         return execute(job, self.where)
 

@@ -144,15 +144,16 @@ def chunk_grams(
     watch: Watch,
     ends: Boundaries,
     bench: Workbench,
-    rows: range,
-    _: object,
+    _: range,
+    chunks: Sequence[int],
 ) -> Arrays:
     """If `ends` has a place after the block, what will be needed there is saved on the way."""
-    found = quantized.run(bench, ends.load(QUANTIZED, rows.start), quantized.stand_ins)
-    wanted = exact.run(bench, ends.load(FLOAT, rows.start)) if exact else found
+    (chunk,) = chunks
+    found = quantized.run(bench, ends.load(QUANTIZED, chunk), quantized.stand_ins)
+    wanted = exact.run(bench, ends.load(FLOAT, chunk)) if exact else found
     if ends.after:
-        ends.save(FLOAT, rows.start, wanted)
-        ends.halfway.save(str(rows.start), [{watch.source: x[watch.source]} for x in found])
+        ends.save(FLOAT, chunk, wanted)
+        ends.halfway.save(str(chunk), [{watch.source: x[watch.source]} for x in found])
     tokens = []
     for theirs, own in zip(wanted, found, strict=True):
         given, aim = own[watch.source].reshape(-1, watch.columns), None
@@ -165,15 +166,21 @@ def chunk_grams(
 
 
 def advance(
-    rest: Runnable, from_halfway: bool, ends: Boundaries, bench: Workbench, rows: range, _: object
+    rest: Runnable,
+    from_halfway: bool,
+    ends: Boundaries,
+    bench: Workbench,
+    _: range,
+    chunks: Sequence[int],
 ) -> Arrays:
     """To the block's end. From halfway, the float stream is there already."""
-    given = ends.load(QUANTIZED, rows.start)
+    (chunk,) = chunks
+    given = ends.load(QUANTIZED, chunk)
     if from_halfway:
-        given = [{**x, **y} for x, y in zip(given, ends.halfway.load(str(rows.start)), strict=True)]
+        given = [{**x, **y} for x, y in zip(given, ends.halfway.load(str(chunk)), strict=True)]
     else:
-        ends.save(FLOAT, rows.start, rest.run(bench, ends.load(FLOAT, rows.start)))
-    ends.save(QUANTIZED, rows.start, rest.run(bench, given, rest.stand_ins))
+        ends.save(FLOAT, chunk, rest.run(bench, ends.load(FLOAT, chunk)))
+    ends.save(QUANTIZED, chunk, rest.run(bench, given, rest.stand_ins))
     return {}
 
 
