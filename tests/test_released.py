@@ -1,6 +1,8 @@
 """What earlier releases stored must still open."""
 
+import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -86,6 +88,10 @@ def test_a_new_store_has_the_released_arrays_and_attributes(name, histograms, ca
 def test_saved_blocks_of_layout_1_give_their_model(cli, monkeypatch):
     shutil.copytree(RELEASED / "blocks-v1", ".", dirs_exist_ok=True)
     monkeypatch.setattr("calispan.pipeline.blockwise.walk.execute", None)  # No task may run.
+    # A copy of the data would be another job's.
+    owner = json.loads(Path("kept.zarr/zarr.json").read_text())["attributes"]["kept_by"]
+    source = type(calispan.open_dataset("data.npy").source)
+    monkeypatch.setattr(source, "fingerprint", lambda _: owner["fingerprint"]["data"])
     flags = ["--model", "m.onnx", "--weight-bits", 4, "--runs", "kept.zarr"]
     cli("quantize", "data.npy", *flags, "-o", "new.onnx")
     assert sqnr(*(infer(x, np.load("data.npy")) for x in ("q.onnx", "new.onnx"))) > 60

@@ -1,6 +1,5 @@
 """CutModel: a float model as blocks, from which each task gets only the part that it runs."""
 
-from calispan.tasks.graph.parts import output_parts
 from collections.abc import Collection, Mapping, Sequence
 
 from calispan.pipeline.blockwise.packing import Packing, float_weights
@@ -10,6 +9,7 @@ from calispan.tasks.graph import Kind
 from calispan.tasks.graph.blocks import Block, find_blocks, worth_rounding
 from calispan.tasks.graph.dataflow import Dataflow
 from calispan.tasks.graph.matrices import Matrix, find_matrices
+from calispan.tasks.graph.parts import output_parts
 from calispan.tasks.models.files import ModelFiles
 from calispan.tasks.models.roles import MASK, Language, roles_of
 from calispan.tasks.schemes.blocks import BlockFormat

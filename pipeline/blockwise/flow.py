@@ -1,7 +1,5 @@
 """One model's way through `quantize` in blocks: measure, choose the bits, round and verify."""
 
-from calispan.tasks.models.model import Model
-from calispan.tasks.models.roles import BRANCH, roles_of
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
@@ -30,6 +28,8 @@ from calispan.tasks.datasets.variety import distinct_samples
 from calispan.tasks.graph.lineage import Lineage
 from calispan.tasks.graph.parts import output_parts
 from calispan.tasks.models.files import ModelFiles
+from calispan.tasks.models.model import Model
+from calispan.tasks.models.roles import BRANCH, roles_of
 from calispan.tasks.search.acceptance import NoWorkingModelError
 from calispan.tasks.storage.paths import is_remote
 from calispan.tasks.support.errors import CalispanError, file_errors, listing, log, plural, warn

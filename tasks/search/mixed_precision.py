@@ -101,9 +101,14 @@ def raise_fewest(
         return Raised(list(units), everything, harms)
     # One dynamic layer too many costs next to nothing, so it is not worth a long search.
     is_light = evaluator.builds_quickly and sum(evaluator.costs.multiply_adds.values()) < _LIGHT
-    is_light &= len(evaluator.graph.operators) <= _SHALLOW
     thorough = is_light and not (to.is_hybrid and to.activations and units[_FEW:])
-    harms |= measure_harms(evaluator, goal, start, units, recipe_for, thorough)
+    measure = partial(measure_harms, evaluator, goal, start, units, recipe_for)
+    # A deep model builds slowly, which is worth the wait only to single out a few culprits.
+    if not thorough or len(evaluator.graph.operators) > _SHALLOW:
+        harms |= measure(False)
+        thorough = thorough and _is_concentrated(harms)
+    if thorough:
+        harms |= measure(True)
 
     def cost(unit: Unit) -> float:
         base = _LAYER_COST_IN_REPAIR if goal.ruin_only else target.layer_cost
@@ -132,6 +137,13 @@ def raise_fewest(
         chosen = _put_back(ranked[:count], lambda x: tried(x).meets(goal), harms, tries)
         advance(left)
     return Raised(chosen, score_one(evaluator, recipe_for(chosen)), harms)
+
+
+def _is_concentrated(harms: Mapping[Unit, Harm]) -> bool:
+    """Whether a quarter of the units do three quarters of the harm."""
+    shares = np.sort([harm.share for harm in harms.values()]).clip(0)
+    mild, worst = np.split(shares, [len(shares) * 3 // 4])
+    return bool(worst.sum() >= 3 * mild.sum())
 
 
 def _put_back(

@@ -1,7 +1,7 @@
 """The tasks that run one block on a chunk of samples, and that round some rows of its weights."""
 
-from contextlib import nullcontext
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 

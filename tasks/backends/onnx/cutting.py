@@ -1,8 +1,6 @@
 """Cut some nodes out of an ONNX model, and run them with the weights that they are given."""
 
-from calispan.tasks.core.statistic import Arrays
 import threading
-from calispan.tasks.backends.onnx.external_data import point_to
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -15,11 +13,13 @@ from onnx import helper, numpy_helper
 
 from calispan.tasks.backends.onnx.constant_folding import take_branch
 from calispan.tasks.backends.onnx.engine import runtime_errors, start_session
+from calispan.tasks.backends.onnx.external_data import point_to
 from calispan.tasks.backends.onnx.graph import graph_of
 from calispan.tasks.backends.onnx.ir_models import read_model
 from calispan.tasks.backends.onnx.nodes import Nodes
 from calispan.tasks.backends.onnx.rewriting import Rewriting
 from calispan.tasks.backends.protocol import Part, RunPart
+from calispan.tasks.core.statistic import Arrays
 from calispan.tasks.graph import Operator
 from calispan.tasks.models.files import ModelFiles
 from calispan.tasks.models.roles import BRANCH, role_of

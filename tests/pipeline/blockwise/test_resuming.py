@@ -1,6 +1,5 @@
 """The same bytes, on any schedule and after any interruption."""
 
-from calispan.tasks.storage.paths import files_under
 import shutil
 from pathlib import Path
 from types import SimpleNamespace
@@ -11,6 +10,7 @@ import zarr
 
 from calispan.pipeline.blockwise import rounding
 from calispan.pipeline.blockwise.cut_model import CutModel
+from calispan.tasks.storage.paths import files_under
 from tests.cluster import open_cluster
 from tests.decoders import onnx_decoder, write_text
 from tests.helpers import die
