@@ -1,7 +1,9 @@
 """Inputs for the tests."""
 
+import html
 import multiprocessing
 import os
+import re
 import signal
 import tempfile
 from pathlib import Path
@@ -82,6 +84,12 @@ def snapshot(folder):
     """Every file under a folder, with its bytes."""
     files = (path for path in Path(folder).rglob("*") if path.is_file())
     return {str(path.relative_to(folder)): path.read_bytes() for path in files}
+
+
+def commands_in(page):
+    """As a report's buttons copy them."""
+    boxes = re.findall(r'class="command"><code[^>]*>(.*?)</code>', Path(page).read_text(), re.S)
+    return [html.unescape(re.sub("<[^>]*>", "", box)) for box in boxes]
 
 
 def refused(pattern):

@@ -83,7 +83,7 @@ def diagnosed(
             names[1], signals, Commands(other, _path(against), commands.model, "", home)
         )
     found.sort(key=lambda finding: _LEVELS.index(finding.level))
-    return Diagnosis(loaded, found, convergence, drift, groups, channels, risk, outliers)
+    return Diagnosis(loaded, found, convergence, drift, groups, channels, risk, outliers, other)
 
 
 def _problems_of(name: str, signals: NDArray[np.bool_], commands: Commands) -> list[Finding]:

@@ -1,6 +1,6 @@
 """Chart: a plot as plain data. A page draws it with Plotly, and a notebook with matplotlib."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
@@ -12,7 +12,6 @@ from calispan.tasks.support.text_table import Row, shortened
 # Okabe and Ito's colours, which stay apart under colour blindness, on white and on black.
 BLUE, SKY, RED, AMBER = "#0072b2", "#56b4e9", "#d55e00", "#e69f00"
 GREEN, PINK, GREY = "#009e73", "#cc79a7", "#8b949e"
-DEPTH = "Tensor, in the model's order"
 _LONGEST_TICK, _PIXELS_PER_BAR = 34, 22
 
 
@@ -24,11 +23,13 @@ class Axis:
     """For the places 0, 1, 2 and so on, from the top."""
     least_end: float | None = None
     """It runs from zero to at least this, so that a small figure looks small."""
+    keys: Sequence[str] = ()
+    """For an axis of tensors, the key at each place. Some of them label it, as in the tables."""
 
 
 @dataclass(frozen=True)
 class Series:
-    kind: Literal["line", "dots", "area", "bars", "bracket"]
+    kind: Literal["line", "dots", "area", "bars", "bracket", "rule"]
     """An area has a step at each x. Bars lie flat. A bracket's y is a share of the height."""
     label: str
     colour: str
@@ -53,6 +54,16 @@ class Chart:
         return {**vars(self), "x": asdict(self.x), "y": asdict(self.y), "series": series}
 
 
+def depth_axis(keys: Iterable[object]) -> Axis:
+    return Axis("Tensor, in the model's order", keys=list(map(str, keys)))
+
+
+def rule(label: str, y: float, x: Sequence[int]) -> Series:
+    """A dashed line at the height of a bar, across these places."""
+    ends = np.array([min(x), max(x)] if len(x) else [], int)
+    return Series("rule", label, GREY, ends, np.full(len(ends), y))
+
+
 def bar_chart(
     title: str, caption: str, x: Axis, names: Sequence[str], bars: Mapping[str, tuple[str, Any]]
 ) -> Chart:
@@ -70,6 +81,11 @@ def tensor_label(row: Row) -> str:
     """A name that is cut may no longer be unique, so it gains the key."""
     name = printable(row["name"] or row["key"])
     return name if len(name) <= _LONGEST_TICK else f"{name} ({row['key']})"
+
+
+def tensor_note(row: Row) -> str:
+    """What pointing at its mark shows."""
+    return f"{printable(row['name'])} ({row['key']})" if row["name"] else str(row["key"])
 
 
 def _short(values: Any) -> list[float | None]:

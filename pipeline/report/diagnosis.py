@@ -34,6 +34,7 @@ class Diagnosis:
     channels: list[Row]
     _risk: Risk
     _outliers: Outliers
+    _other: Runs | None
 
     @cached_property
     def tensors(self) -> list[Row]:
@@ -74,9 +75,9 @@ class Diagnosis:
 
     def plot_drift(self) -> "Figure":
         """The other recording's differences along the network."""
-        if self.drift is None:
+        if self.drift is None or self._other is None:
             raise CalispanError("Drift needs a second recording. Give it as against=.")
-        return figure(*overview_charts.drift(self.drift, self.runs))
+        return figure(*overview_charts.drift(self.drift, self.runs, self._other))
 
     def plot_histogram(self, tensor: str) -> "Figure":
         """One tensor's values, with each method's clip points.
@@ -105,7 +106,8 @@ class Diagnosis:
     def _charts_of(self, tensor: str) -> TensorCharts:
         column = find_tensor(self.runs.tensors, tensor)
         alone = take_columns(self.runs, [column], [self.runs.tensors[column]])
-        return TensorCharts(alone, self._outliers.mask)
+        other = self._other and take_columns(self._other, [column], alone.tensors)
+        return TensorCharts(alone, self._outliers.mask, other=other)
 
     def __repr__(self) -> str:
         problems = sum(finding.level == "problem" for finding in self.findings)
@@ -125,7 +127,7 @@ class Diagnosis:
 
 def shown_rows(found: Diagnosis) -> dict[str, list[Row]]:
     """The tables for a reader, without the columns that would say nothing."""
-    idle = {"drifted", "offset"}
+    idle = {"drifted", "offset", "move"}
     if not datasets_of(found.runs)[1:]:
         idle |= {"dataset", "worst_file"}
     if all(row["run"] == row["sample"] for row in found.outliers):

@@ -20,8 +20,12 @@ _MOST_OUTLIERS, _MARKS_IN_ALL_TENSORS, _FEWEST_MARKS, _MOST_MARKS = 1000, 90_000
 def diagnosis_page(found: Diagnosis, subject: str) -> bytes:
     runs, risk, outliers = found.runs, found._risk, found._outliers
     marks = int(np.clip(_MARKS_IN_ALL_TENSORS // len(runs.tensors), _FEWEST_MARKS, _MOST_MARKS))
-    each, closer = TensorCharts(runs, outliers.mask, marks), TensorCharts(runs, outliers.mask)
-    hidden = revealing_columns(runs)
+    other = found._other
+    each, closer = (
+        TensorCharts(runs, outliers.mask, marks, other),
+        TensorCharts(runs, outliers.mask),
+    )
+    hidden = revealing_columns(runs) | (revealing_columns(other) if other else set())
     telling = dict.fromkeys(x.column for x in outliers.groups if x.column not in hidden)
     if hidden:  # A stretch is a sample's value in units of the usual one.
         outliers = replace(outliers, stretch=np.exp2(np.log2(outliers.stretch).round()))
@@ -29,7 +33,7 @@ def diagnosis_page(found: Diagnosis, subject: str) -> bytes:
         "outliers": [*map(closer.extremes, telling), overview_charts.outliers(outliers, runs)],
         "tensors": [overview_charts.tensors(risk), overview_charts.depth(risk, hidden)],
         "convergence": overview_charts.convergence(found.convergence),
-        "drift": overview_charts.drift(found.drift, runs) if found.drift else (),
+        "drift": overview_charts.drift(found.drift, runs, other) if found.drift and other else (),
         **{
             str(tensor.key): [_withheld(tensor.label)] if column in hidden else each.of(column)
             for column, tensor in enumerate(runs.tensors)

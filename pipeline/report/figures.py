@@ -11,6 +11,7 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter, Percent
 from calispan.pipeline.report.chart import Axis, Chart, Series
 
 _VERBATIM: dict[str, Any] = {"parse_math": False, "usetex": False}
+_MOST_KEYS = 5
 
 
 class Plot(Figure):
@@ -49,10 +50,12 @@ def _add(axes: Any, series: Series, position: int, count: int) -> None:
     match series.kind:
         case "line":
             axes.plot(x, y, ".-" if len(x) < 60 else "-", **style)
+        case "rule":
+            axes.plot(x, y, "--", linewidth=1, **style)
         case "dots":
             axes.scatter(x, y, np.clip(300 / len(x) ** 0.5, 5, 24), linewidths=0, **style)
         case "area":
-            axes.fill_between(x, y, step="mid", linewidth=0, **style)
+            axes.fill_between(x, y, step="mid", linewidth=0, alpha=0.7, **style)
         case "bars":
             axes.barh(
                 y - 0.4 + (position + 0.5) * 0.8 / count, np.nan_to_num(x), 0.8 / count, **style
@@ -68,6 +71,9 @@ def _lay_out(axes: Any, name: str, wanted: Axis, has_positive: bool) -> None:
         axis.set_ticks(range(len(wanted.names)), wanted.names, **_VERBATIM)
         axis.grid(False)
         axis.set_inverted(True)
+    elif wanted.keys:
+        step = -(-len(wanted.keys) // _MOST_KEYS)
+        axis.set_ticks(range(0, len(wanted.keys), step), wanted.keys[::step])
     elif wanted.scale == "log" and has_positive:
         axes.set(**{f"{name}scale": "log"})
         # The default would use TeX, which a viewer's fonts set badly.

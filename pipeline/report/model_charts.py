@@ -1,14 +1,15 @@
 """The charts of a quantized model, for its report and for a notebook."""
 
 from collections.abc import Iterable
+from itertools import compress
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from calispan.pipeline.report.account import EXACT_DB, Account
 from calispan.pipeline.report.chart import (
+    AMBER,
     BLUE,
-    DEPTH,
     GREEN,
     GREY,
     RED,
@@ -16,12 +17,16 @@ from calispan.pipeline.report.chart import (
     Chart,
     Series,
     bar_chart,
-    tensor_label,
+    depth_axis,
+    tensor_note,
 )
 from calispan.pipeline.report.notebook import figure
 from calispan.pipeline.report.thinning import thinned, thinning_note
 from calispan.tasks.graph.tensors import TensorKey
+from calispan.tasks.steps import bias
 from calispan.tasks.support.errors import CalispanError, plural
+from calispan.tasks.support.text_table import Row
+from calispan.tasks.targets.recipe import SELECTION
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -64,7 +69,7 @@ def depth(account: Account) -> Chart:
 
     def series(kind: Any, label: str, colour: str, chosen: Iterable[bool]) -> Series:
         places = np.flatnonzero(list(chosen))
-        names = [tensor_label(rows[place]) for place in places]
+        names = [tensor_note(rows[place]) for place in places]
         return Series(kind, label, colour, places, decibels[places], names)
 
     drawn = [
@@ -75,7 +80,8 @@ def depth(account: Account) -> Chart:
     caption = "Error arises where the line falls, and is carried on from there."
     if exact := len(account.tensors) - len(rows):
         caption += f" Not drawn: {plural(exact, 'tensor')} with next to no error."
-    return Chart("Error along the model", caption, Axis(DEPTH, "count"), Axis(_SQNR), drawn, 340)
+    x = depth_axis(row["key"] for row in rows)
+    return Chart("Error along the model", caption, x, Axis(_SQNR), drawn, 340)
 
 
 def samples(account: Account) -> Chart:
@@ -109,10 +115,20 @@ def steps(account: Account) -> Chart:
     rows = account.steps or ()
     gains = np.array([row["gain_db"] for row in rows], float)
     kept = np.array([row["kept"] for row in rows], bool)
-    kinds = ("Kept", GREEN, kept), ("Left out", GREY, ~kept)
+    lost = kept & (gains < 0)
+    kinds = (
+        ("Kept", GREEN, kept & ~lost),
+        ("Kept at a loss", AMBER, lost),
+        ("Left out", GREY, ~kept),
+    )
+    reasons = (
+        f" {row['step'].capitalize()} was kept since {_why_kept(row)}."
+        for row in compress(rows, lost)
+    )
     return bar_chart(
         "What each step gained",
-        "Each was measured on held-out samples, on top of the steps that were kept before it.",
+        "Each was measured on held-out samples, on top of the steps that were kept before it."
+        + "".join(reasons),
         Axis("Gain in dB", least_end=1),
         [row["step"] for row in rows],
         {
@@ -121,3 +137,9 @@ def steps(account: Account) -> Chart:
             if own.any()
         },
     )
+
+
+def _why_kept(row: Row) -> str:
+    if row["step"] in (SELECTION, bias.NAME):
+        return "later steps need it, and together they gain more"
+    return "it mended an output that was poor, or that missed its bar"

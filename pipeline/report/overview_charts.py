@@ -7,7 +7,6 @@ import numpy as np
 from calispan.pipeline.report.chart import (
     AMBER,
     BLUE,
-    DEPTH,
     GREY,
     RED,
     SKY,
@@ -15,11 +14,15 @@ from calispan.pipeline.report.chart import (
     Chart,
     Series,
     bar_chart,
+    depth_axis,
+    rule,
     tensor_label,
+    tensor_note,
 )
 from calispan.pipeline.report.thinning import thinned, thinning_note
 from calispan.tasks.core.runs import Runs
-from calispan.tasks.diagnostics.convergence import MARGIN, Convergence
+from calispan.tasks.diagnostics.convergence import MARGIN, MOST_CLIPPED, Convergence
+from calispan.tasks.diagnostics.drift import most_clipped
 from calispan.tasks.diagnostics.outliers import FAINT, Outliers
 from calispan.tasks.diagnostics.risk import WEIGHTS, Risk
 from calispan.tasks.support.text_table import Row
@@ -72,7 +75,7 @@ def tensors(risk: Risk) -> Chart:
 
 def depth(risk: Risk, hidden: Collection[int] = ()) -> Chart:
     columns = np.setdiff1d(np.flatnonzero(np.array(risk.flags) != WEIGHTS), list(hidden))
-    names = [tensor_label(risk.whole.tensors[column].row()) for column in columns]
+    names = [tensor_note(risk.whole.tensors[column].row()) for column in columns]
     median, common, whole = np.where(risk.widths.width > 0, risk.widths.width, np.nan)[:, columns]
     series = [
         Series("line", "All samples", RED, columns, whole, names),
@@ -83,7 +86,8 @@ def depth(risk: Risk, hidden: Collection[int] = ()) -> Chart:
         "Where the line of all samples lies above that of the usual ones, a few set the range."
     )
     y = Axis("Width of the range", "log")
-    return Chart("Ranges along the network", caption, Axis(DEPTH, "count"), y, series)
+    x = depth_axis(tensor.key for tensor in risk.whole.tensors)
+    return Chart("Ranges along the network", caption, x, y, series)
 
 
 def convergence(found: Convergence) -> tuple[Chart, Chart]:
@@ -100,14 +104,18 @@ def convergence(found: Convergence) -> tuple[Chart, Chart]:
         [line("median_width", "Median tensor", BLUE), line("slowest_width", "Slowest tenth", SKY)],
     ), Chart(
         "Held-out samples that would clip",
-        "With enough samples, few clip by much.",
+        f"With enough samples, the share that clips by over {MARGIN:.0%} ends under the bar.",
         x,
         Axis("Share of held-out samples", "percent", least_end=1),
-        [line("clipped", "At all", AMBER), line("clipped_badly", f"By over {MARGIN:.0%}", RED)],
+        [
+            line("clipped", "At all", AMBER),
+            line("clipped_badly", f"By over {MARGIN:.0%}", RED),
+            rule(f"The bar, {MOST_CLIPPED:.0%}", MOST_CLIPPED, [x["runs"] for x in found.curve]),
+        ],
     )
 
 
-def drift(rows: Sequence[Row], runs: Runs) -> tuple[Chart, Chart]:
+def drift(rows: Sequence[Row], runs: Runs, other: Runs) -> tuple[Chart, Chart]:
     position = {str(tensor.key): i for i, tensor in enumerate(runs.tensors)}
 
     def dots(key: str) -> list[Series]:
@@ -118,10 +126,10 @@ def drift(rows: Sequence[Row], runs: Runs) -> tuple[Chart, Chart]:
             y = np.array(
                 [row[key] or np.nan if key == "factor" else row[key] for row in part], float
             )
-            series.append(Series("dots", label, colour, x, y, list(map(tensor_label, part))))
+            series.append(Series("dots", label, colour, x, y, list(map(tensor_note, part))))
         return series
 
-    x = Axis(DEPTH, "count")
+    x, bar = depth_axis(position), most_clipped(runs, other)
     return Chart(
         "How wide the other recording is",
         "Each dot compares a tensor's median widths. Above 1, the other recording is wider.",
@@ -130,8 +138,8 @@ def drift(rows: Sequence[Row], runs: Runs) -> tuple[Chart, Chart]:
         dots("factor"),
     ), Chart(
         "Its samples that would clip badly",
-        f"Those that pass this recording's range by over {MARGIN:.0%}.",
+        f"Those that pass this recording's range by over {MARGIN:.0%}. Above the bar is drift.",
         x,
         Axis("Share of the other samples", "percent", least_end=0.1),
-        dots("clipped"),
+        [*dots("clipped"), *[rule(f"The bar, {bar:.0%}", bar, range(len(position)))] * (bar <= 1)],
     )

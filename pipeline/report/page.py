@@ -3,6 +3,7 @@
 import base64
 import gzip
 import json
+import re
 from collections.abc import Mapping, Sequence
 from functools import cache
 from importlib.metadata import version
@@ -30,7 +31,7 @@ def render(template: str, charts: Mapping[str, Sequence[Chart]], **values: Any) 
         lstrip_blocks=True,
     )
     environment.filters |= {"printable": printable, "plural": plural, "cell": cell_text}
-    environment.filters["columns"] = _columns
+    environment.filters |= {"columns": _columns, "words": _words}
     plain = {name: [chart.to_dict() for chart in own] for name, own in charts.items()}
     data = _packed(json.dumps(plain, separators=(",", ":")))
     shared = {"chart_data": data, "plotly": _plotly(), "version": version("calispan")}
@@ -38,10 +39,14 @@ def render(template: str, charts: Mapping[str, Sequence[Chart]], **values: Any) 
 
 
 def _columns(rows: Rows) -> dict[str, bool]:
-    """Names can be long. Where a key tells the rows apart, they go last, for a narrow screen."""
+    """A narrow screen shows only the first ones, and findings speak of tensors by name."""
     columns = filled_columns(rows)
-    late = ("worst_tensor", "name" if "key" in columns else "")
-    return dict(sorted(columns.items(), key=lambda column: column[0] in late))
+    return dict(sorted(columns.items(), key=lambda column: column[0] != "name"))
+
+
+def _words(command: str) -> list[str]:
+    """The pieces that a line may end after. A number or a span of samples is never cut."""
+    return re.findall(r"[^\s,/]+[,/]?|[\s,/]", command)
 
 
 @cache

@@ -32,6 +32,7 @@ from calispan.tasks.support.errors import printable
 from calispan.tasks.support.text_table import shortened
 
 _METHOD_COLOURS = (SKY, BLUE, PINK, RED, GREEN, AMBER)
+_OTHER = "The other recording"
 _MOST_BARS, _LONGEST_TITLE = 160, 80
 
 
@@ -41,18 +42,12 @@ class TensorCharts:
     outliers: NDArray[np.bool_]
     most_marks: int = 1000
     """For each series."""
+    other: Runs | None = None
+    """A second recording of the same tensors."""
 
     def of(self, column: int) -> list[Chart]:
-        ends = self._ends(column)
-        charts = [self._extremes(column, ends), self._histogram(column, ends)]
+        charts = [self.extremes(column), self.histogram(column)]
         return [*charts, self.channels(column)] if "per_channel" in self.runs.statistics else charts
-
-    def extremes(self, column: int) -> Chart:
-        return self._extremes(column, self._ends(column))
-
-    def histogram(self, column: int) -> Chart:
-        """Of all values if they were counted, or else of each run's extremes."""
-        return self._histogram(column, self._ends(column))
 
     def channels(self, column: int) -> Chart:
         found = self.runs.channels_at(column)
@@ -78,42 +73,33 @@ class TensorCharts:
             series,
         )
 
-    def _ends(self, column: int) -> NDArray[Any]:
-        return np.array([self.runs.minima[:, column], self.runs.maxima[:, column]])
-
-    def _extremes(self, column: int, ends: NDArray[Any]) -> Chart:
-        series, drawn = [], 0
-        for label, colour, places in self._kinds:
-            shown = [thinned(values, places, self.most_marks) for values in ends]
-            y = np.concatenate([values[own] for values, own in zip(ends, shown, strict=True)])
-            series.append(Series("dots", label, colour, self._indices[np.concatenate(shown)], y))
-            drawn += len(y)
+    def extremes(self, column: int) -> Chart:
+        ends = _ends(self.runs, column)
+        kinds = [(*kind, ends, self._indices) for kind in self._kinds]
+        if other := self.other:
+            kinds.append(
+                (_OTHER, AMBER, np.arange(len(other)), _ends(other, column), other.indices)
+            )
+        series, known = [], 0
+        for label, colour, places, own, indices in kinds:
+            shown = [thinned(values, places, self.most_marks) for values in own]
+            y = np.concatenate([values[chosen] for values, chosen in zip(own, shown, strict=True)])
+            series.append(Series("dots", label, colour, indices[np.concatenate(shown)], y))
+            known += int(np.isfinite(own[:, places]).sum())
         caption = "Each sample has a dot at its minimum and one at its maximum."
-        caption += thinning_note(drawn, int(np.isfinite(ends).sum()))
+        caption += thinning_note(sum(len(each.y) for each in series), known)
         return Chart(
             self._title("Extremes of", column), caption, self._sample_axis, Axis("Value"), series
         )
 
-    def _histogram(self, column: int, ends: NDArray[Any]) -> Chart:
-        counted, series = self.runs.histograms, []
-        known, bars = ends[np.isfinite(ends)].astype(float), min(_MOST_BARS, self.most_marks)
-        if len(known):
-            margin = np.ptp(known) * 1e-6 or max(1, abs(known[0]))
-            edges = np.linspace(known.min() - margin, known.max() + margin, bars + 1)
-            counts = (
-                np.histogram(known, bars, (edges[0], edges[-1]))[0]
-                if not counted
-                else (_spread(counted.distribution(column, known.min(), known.max()), edges))
-            )
-            series.append(
-                Series(
-                    "area",
-                    "Values" if counted else "Extremes",
-                    GREY,
-                    (edges[1:] + edges[:-1]) / 2,
-                    counts,
-                )
-            )
+    def histogram(self, column: int) -> Chart:
+        """Of all values if they were counted, or else of each run's extremes."""
+        counted, bars = self.runs.histograms, min(_MOST_BARS, self.most_marks)
+        series = _areas(
+            "Values" if counted else "Extremes", GREY, self.runs, column, bars, bool(counted)
+        )
+        if self.other and (self.other.histograms or not counted):
+            series += _areas(_OTHER, AMBER, self.other, column, bars, bool(counted))
         for i, (method, ranges) in enumerate(self._ranges.items()):
             if self._usable[method][column]:
                 # Each method has its own height, since their ends often coincide.
@@ -161,6 +147,25 @@ class TensorCharts:
     @cached_property
     def _sample_axis(self) -> Axis:
         return sample_axis(self.runs)
+
+
+def _ends(runs: Runs, column: int) -> NDArray[Any]:
+    return np.array([runs.minima[:, column], runs.maxima[:, column]])
+
+
+def _areas(
+    label: str, colour: str, runs: Runs, column: int, bars: int, counted: bool
+) -> list[Series]:
+    """None if the tensor has no finite value."""
+    ends = _ends(runs, column)
+    if not len(known := ends[np.isfinite(ends)].astype(float)):
+        return []
+    margin = np.ptp(known) * 1e-6 or max(1, abs(known[0]))
+    edges = np.linspace(known.min() - margin, known.max() + margin, bars + 1)
+    counts = np.histogram(known, bars, (edges[0], edges[-1]))[0]
+    if counted and runs.histograms:
+        counts = _spread(runs.histograms.distribution(column, known.min(), known.max()), edges)
+    return [Series("area", label, colour, (edges[1:] + edges[:-1]) / 2, counts)]
 
 
 def _spread(values: Distribution, edges: Any) -> NDArray[Any]:

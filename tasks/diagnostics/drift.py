@@ -7,7 +7,7 @@ from calispan.tasks.diagnostics.convergence import MARGIN
 from calispan.tasks.diagnostics.spans import Floats, Spans, column_blocks, spans_of
 from calispan.tasks.support.text_table import Row, number
 
-LEAST_SHIFT = 0.1
+LEAST_SHIFT, SAME_FACTOR = 0.1, 1.1
 # With fewer runs the test can confirm little, so a tenfold change counts without it.
 FEWEST_TO_TEST, _OBVIOUS_RATIO = 20, 10
 _FALSE_ALARMS = 0.001
@@ -20,7 +20,6 @@ def measure_drift(runs: Runs, other: Runs) -> list[Row]:
     """One row per tensor, the drifted ones first. Both recordings have the same tensors."""
     rows = []
     alpha = _FALSE_ALARMS / (2 * len(runs.tensors))
-    chance = _TIMES_CHANCE / min(len(runs), len(other))
     few = min(len(runs), len(other)) < FEWEST_TO_TEST
     for columns in column_blocks(runs, other):
         ours, theirs = (spans_of(each, columns).finite() for each in (runs, other))
@@ -31,6 +30,8 @@ def measure_drift(runs: Runs, other: Runs) -> list[Row]:
         with np.errstate(all="ignore"):
             factors = after.width[1] / before.width[1]
         offsets = (after.above[1] - after.below[1] - before.above[1] + before.below[1]) / 2
+        with np.errstate(all="ignore"):
+            moves = np.abs(offsets) / narrow
         ends = {
             f"{prefix}{end}": extreme.reduce(each.arrays[end][:, columns])
             for prefix, each in (("", runs), ("other_", other))
@@ -47,12 +48,31 @@ def measure_drift(runs: Runs, other: Runs) -> list[Row]:
                     **{name: number(values[i]) for name, values in ends.items()},
                     "factor": number(factors[i]),
                     "offset": number(offsets[i]),
+                    "move": number(moves[i]),
                     "shift": number(shifts[i]),
                     "clipped": float(clipped[i]),
-                    "drifted": bool(moved or clipped[i] >= max(_LEAST_CLIPPED, chance)),
+                    "drifted": bool(moved or clipped[i] >= most_clipped(runs, other)),
                 }
             )
-    return sorted(rows, key=lambda r: (not r["drifted"], -abs(r["shift"] or 0) - r["clipped"]))
+    return sorted(
+        rows, key=lambda r: (not r["drifted"], -_times(r), -abs(r["shift"] or 0) - r["clipped"])
+    )
+
+
+def most_clipped(runs: Runs, other: Runs) -> float:
+    """The share of the other's runs from which clipping is drift."""
+    return max(_LEAST_CLIPPED, _TIMES_CHANCE / min(len(runs), len(other)))
+
+
+def times_as_wide(row: Row) -> float:
+    """The wider recording's median range over the narrower one's."""
+    factor = 1 if row["factor"] is None else row["factor"]
+    return float(max(factor, 1 / factor)) if factor else np.inf
+
+
+def _times(row: Row) -> float:
+    """The change that a finding quotes. A move by a whole range counts as twice as wide."""
+    return max(SAME_FACTOR, times_as_wide(row), 1 + (row["move"] or 0))
 
 
 def _shifts(before: Spans, after: Spans) -> Floats:

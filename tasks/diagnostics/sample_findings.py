@@ -8,7 +8,7 @@ import numpy as np
 from calispan.tasks.core.runs import Runs
 from calispan.tasks.diagnostics.commands import Commands
 from calispan.tasks.diagnostics.convergence import ENOUGH_RUNS, MARGIN, Convergence
-from calispan.tasks.diagnostics.drift import FEWEST_TO_TEST
+from calispan.tasks.diagnostics.drift import FEWEST_TO_TEST, SAME_FACTOR, times_as_wide
 from calispan.tasks.diagnostics.findings import Finding, Level, finding, tensor_name
 from calispan.tasks.diagnostics.groups import Group
 from calispan.tasks.diagnostics.minority import FEWEST_RUNS
@@ -19,7 +19,6 @@ from calispan.tasks.support.text_table import Row
 
 # Fewer faint samples than this share do no harm. From the next, a group is a part of the data.
 _HARMLESS_SHARE, _LARGE_SHARE, _FEWEST_IN_A_LARGE_GROUP = 0.02, 0.05, 5
-_SAME_FACTOR = 1.1
 
 
 def group_row(group: Group, runs: Runs) -> Row:
@@ -160,10 +159,10 @@ def about_drift(
 
 
 def _direction(row: Row) -> str:
-    factor = 1 if row["factor"] is None else row["factor"]
-    if not 1 / _SAME_FACTOR < factor < _SAME_FACTOR:
-        return "wider" if factor > 1 else "narrower"
-    if abs(row["offset"] or 0) > (_SAME_FACTOR - 1) / 2 * (row["max"] - row["min"]):
+    times, move = times_as_wide(row), row.get("move") or 0
+    if times >= max(SAME_FACTOR, 1 + move):
+        return "wider" if row["factor"] > 1 else "narrower"
+    if 1 + move >= SAME_FACTOR:
         return "moved up" if row["offset"] > 0 else "moved down"
     return (
         "wider in some runs"
@@ -175,7 +174,7 @@ def _direction(row: Row) -> str:
 def _change(row: Row) -> str:
     direction, factor = _direction(row), row["factor"]
     if direction in ("wider", "narrower") and 0 < factor < np.inf:
-        return f"{max(factor, 1 / factor):.3g} times {direction}"
+        return f"{times_as_wide(row):.3g} times {direction}"
     return (
         f"{direction} by {abs(row['offset']):.3g}" if direction.startswith("moved") else direction
     )

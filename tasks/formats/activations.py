@@ -4,7 +4,6 @@ An array holds the bytes of one chunk of samples, and its attributes say which t
 Thousands are written, each once and by one task, so that is done without zarr's own machinery.
 """
 
-from calispan.tasks.support.mapped import mapped_file
 import json
 import math
 import zlib
@@ -20,6 +19,7 @@ from numpy.typing import NDArray
 from calispan.tasks.formats.zarr_io import attributes, write_group
 from calispan.tasks.storage.paths import delete, is_remote, make_folder, put
 from calispan.tasks.support.errors import CalispanError, InterruptedJobError, file_errors
+from calispan.tasks.support.mapped import mapped_file
 
 Tensors = Mapping[str, NDArray[Any]]
 _ALIGNMENT = 64

@@ -17,12 +17,13 @@ function element(tag, text = "") {
 // Plotly reads tags, and %{...} in what it shows on pointing. A user's name has to stay text.
 const verbatim = (text) => text.replace(/[&<>%$]/g, (c) => `&#${c.charCodeAt(0)};`);
 
-function trace({ kind, label, colour, x, y, notes }) {
-  const shared = { x, y, name: verbatim(label), hovertext: notes.map(verbatim), hoverinfo: "x+y+text" };
+function trace({ kind, label, colour, x, y, notes }, chart) {
+  const shared = { x, y, name: verbatim(label), hovertext: notes.map(verbatim), hoverinfo: chart.x.keys.length ? "y+text" : "x+y+text" };
   const line = { color: colour, width: 2 };
   const marker = { color: colour, size: x.length > 200 ? 4 : 7 };
   return {
     line: { ...shared, mode: x.length < 60 ? "lines+markers" : "lines", line, marker: { size: 5 } },
+    rule: { ...shared, mode: "lines", line: { ...line, width: 1.5, dash: "dash" }, hoverinfo: "y+name" },
     dots: { ...shared, mode: "markers", marker },
     area: { ...shared, type: "bar", marker: { color: colour, line: { width: 0 } }, opacity: 0.7 },
     bars: { ...shared, type: "bar", orientation: "h", marker: { color: colour }, hoverinfo: "x+text" },
@@ -30,7 +31,7 @@ function trace({ kind, label, colour, x, y, notes }) {
   }[kind];
 }
 
-function axis({ label, scale, names, least_end }, values, style, narrow) {
+function axis({ label, scale, names, keys, least_end }, values, style, narrow) {
   const [low, high] = values.reduce(
     ([a, b], v) => (v === null || (scale === "log" && v <= 0) ? [a, b] : [Math.min(a, v), Math.max(b, v)]),
     [Infinity, -Infinity],
@@ -42,6 +43,11 @@ function axis({ label, scale, names, least_end }, values, style, narrow) {
     const cut = (name) => (narrow && name.length > 18 ? `${name.slice(0, 7)}…${name.slice(-10)}` : name);
     const ticktext = names.map((name) => `${verbatim(cut(name))} `);
     return { ...made, ticktext, tickvals: [...names.keys()], range: [names.length - 0.5, -0.5], showgrid: false, zeroline: false };
+  }
+  if (keys.length) {
+    const step = Math.ceil(keys.length / (narrow || keys.some((key) => key.length > 9) ? 3 : 5));
+    const tickvals = [...keys.keys()].filter((place) => place % step === 0);
+    return { ...made, tickvals, ticktext: tickvals.map((place) => keys[place]), zeroline: false };
   }
   if (scale === "log") {
     Object.assign(made, { type: "log", minorloglabels: "complete" });
@@ -72,20 +78,21 @@ function draw(plot) {
     plot_bgcolor: "rgba(0,0,0,0)",
     margin: { l: 10, r: 14, t: 10, b: 10 },
     showlegend: false,
+    barmode: chart.y.names.length ? "group" : "overlay",
     bargap: chart.y.names.length ? 0.25 : 0,
     xaxis: axis(chart.x, along("x"), style, narrow),
     yaxis: axis(chart.y, along("y"), style, narrow),
     yaxis2: { overlaying: "y", range: [0, 1], visible: false, fixedrange: true },
   };
   if (narrow) layout.dragmode = false;
-  return Plotly.react(plot, chart.series.map(trace), layout, { displayModeBar: false, showTips: false });
+  return Plotly.react(plot, chart.series.map((each) => trace(each, chart)), layout, { displayModeBar: false, showTips: false });
 }
 
 // Plotly's own legend takes its room from the plot, and on a phone leaves none.
 function legend({ series }) {
   const list = Object.assign(element("ul"), { className: "legend" });
-  for (const { label, colour } of series.length > 1 ? series : []) {
-    list.appendChild(element("li", label)).style.setProperty("--mark", colour);
+  for (const { kind, label, colour } of series.length > 1 ? series : []) {
+    list.appendChild(Object.assign(element("li", label), { className: kind })).style.setProperty("--mark", colour);
   }
   return list;
 }

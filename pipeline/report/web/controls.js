@@ -15,10 +15,22 @@ function fromTheTop(body) {
   body.closest(".scroll").scrollTop = 0;
 }
 
+// A phone shows no scroll bar, so say which columns are out of sight.
+function nameTheRest(box) {
+  const edge = box.getBoundingClientRect().right + 1;
+  const rest = [...box.querySelectorAll("th")].filter((x) => x.getBoundingClientRect().right > edge);
+  const sign = box.previousElementSibling;
+  sign.hidden = box.scrollWidth <= box.clientWidth + 1;
+  sign.textContent = rest.length ? `${rest.length} more column${rest[1] ? "s" : ""} →` : "← Earlier columns";
+}
+
 for (const box of document.querySelectorAll(".scroll")) {
   const body = box.querySelector("tbody");
   layOut(body);
+  const watcher = new ResizeObserver(() => requestAnimationFrame(() => nameTheRest(box)));
+  for (const part of [box, body]) watcher.observe(part);
   box.onscroll = () => {
+    nameTheRest(box);
     if (box.scrollTop + 2 * box.clientHeight > box.scrollHeight) layOut(body, body.laidOut + ROWS_AT_A_TIME);
   };
 }
@@ -43,8 +55,10 @@ for (const heading of document.querySelectorAll("th")) heading.onclick = () => s
 
 const tensorRows = [...document.querySelectorAll("#tensor-table tbody tr")];
 
-document.getElementById("search")?.addEventListener("input", (event) => {
-  const words = event.target.value.toLowerCase().split(/\s+/);
+const search = document.getElementById("search");
+
+function filter() {
+  const words = search.value.toLowerCase().split(/\s+/);
   for (const row of tensorRows) {
     row.words ??= [...row.querySelectorAll("td:not(.number)")].map((x) => x.textContent.toLowerCase()).join(" ");
     row.hidden = !words.every((word) => row.words.includes(word));
@@ -52,7 +66,14 @@ document.getElementById("search")?.addEventListener("input", (event) => {
   fromTheTop(tensorRows[0].parentNode);
   const shown = tensorRows.filter((row) => !row.hidden).length;
   document.getElementById("shown").textContent = `${shown} of ${tensorRows.length} shown`;
-});
+}
+
+// After Back, a browser would put the text into the box again without telling the page.
+if (search) {
+  search.value = history.state ?? "";
+  if (search.value) filter();
+  search.oninput = () => (filter(), history.replaceState(search.value, ""));
+}
 
 const chosen = document.getElementById("chosen");
 
@@ -62,7 +83,7 @@ function mark(row) {
   document.getElementById("chosen-name").textContent = `In depth: ${name ? `${name} (${key})` : key}`;
   for (const other of document.querySelectorAll("tr[aria-current]")) other.ariaCurrent = null;
   row.ariaCurrent = "true";
-  document.getElementById("back").onclick = () => row.querySelector("button").focus();
+  document.getElementById("back").onclick = () => (row.offsetParent ? row.querySelector("button") : search).focus();
 }
 
 if (chosen) {

@@ -1,6 +1,8 @@
 """The reports in Chromium, with no network."""
 
+import io
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -8,10 +10,14 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 from playwright.sync_api import expect, sync_playwright
+from pypdf import PdfReader
 
 import calispan
+from calispan.pipeline.report.model_page import model_page
+from tests import models
 from tests.helpers import make_runs, missing, random_samples, write_dataset
 from tests.pipeline.report.conftest import FILE, MARKUP, TEX
 
@@ -19,6 +25,8 @@ LONG_NAME = ";".join(f"model/block_{n}/convolution" for n in range(12))
 CUT = """[...document.querySelectorAll("main :is(.scroll, td, code)")]
     .filter((x) => x.scrollWidth > x.clientWidth + 1 || x.scrollHeight > x.clientHeight + 1)
     .filter((x) => x.clientWidth).length"""
+PHONE = {"viewport": {"width": 390, "height": 740}}
+PLOTS = "(x) => [...document.querySelectorAll(`${x} .plot`)].map((plot) => plot.data)"
 OVERFLOW = "document.documentElement.scrollWidth - document.documentElement.clientWidth"
 
 
@@ -163,3 +171,107 @@ def test_every_row_of_a_long_table_can_be_reached(opened):
     page.fill("#search", "relu")
     page.emulate_media(media="print")
     expect(rows).to_have_count(249)
+
+
+@pytest.fixture
+def drifted():
+    """120 tensors. One grows 9 times as wide in the usual run, but not in the widest quarter."""
+    reach = np.random.default_rng(0).uniform(0.95, 1, (400, 120))
+    reach[::3, 7] *= 30
+    other = reach * np.where(np.arange(120) < 5, 3, 1)
+    other[:, 7] = np.maximum(reach[:, 7], 9)
+    reach[101::13] *= 400
+    calispan.report(make_runs(-reach, reach), None, "report.html", against=make_runs(-other, other))
+
+
+def test_a_phone_shows_names_whole_numbers_and_a_sign_of_more_columns(drifted, opened):
+    page = opened(**PHONE)
+    for cell in page.locator("table:has(.name) tbody tr:first-child :is(.name, .key)").all():
+        box = cell.bounding_box()
+        assert 0 <= box["x"] < box["x"] + box["width"] <= 390
+    sign = page.locator(".more:has(+ * #tensor-table)")
+    expect(sign).to_have_text(re.compile(r"\d+ more columns →"))
+    page.locator("#tensor-table th").last.scroll_into_view_if_needed()
+    expect(sign).to_have_text("← Earlier columns")
+    command = page.locator(".command code", has_text="--exclude").first
+    numbers = command.locator("i", has_text=re.compile(r"^\d+,?$")).all()
+    assert len(numbers) > 20 and {x.bounding_box()["height"] for x in numbers} == {20}
+    assert command.evaluate("(x) => x.clientHeight") % 20 == 0
+
+
+def test_drift_names_what_moved_most_and_shows_both_recordings(drifted, opened):
+    page = opened()
+    assert (
+        "differs most in layer/7 (9." in page.locator(".finding", has_text="Drift in").inner_text()
+    )
+    first = page.locator("#drift-table tbody tr").first
+    assert first.locator(".key").inner_text() == "op_6"
+    widths, clipped = page.evaluate(PLOTS, "[data-charts=drift]")
+    assert "layer/7 (op_6)" in widths[1]["hovertext"] and clipped[-1]["y"] == [0.025, 0.025]
+    ticks = page.locator("[data-charts=drift] .plot").first.locator(".xtick").all_text_contents()
+    assert ticks == ["input_0", "op_23", "op_47", "op_71", "op_95"]
+    assert page.evaluate(PLOTS, "[data-charts=convergence]")[1][-1]["y"] == [0.02, 0.02]
+    first.get_by_role("button").click()
+    expect(page.locator("#chosen")).to_be_focused()
+    for plot in page.evaluate(PLOTS, "#chosen"):
+        assert "The other recording" in [x["name"] for x in plot]
+
+
+def test_going_back(drifted, opened):
+    page = opened()
+    page.locator("#tensor-table").get_by_role("button", name="op_3", exact=True).click()
+    expect(page.locator("#chosen")).to_be_focused()
+    page.fill("#search", "layer/11")
+    page.click("#back")
+    expect(page.locator("#search")).to_be_focused()
+    page.goto("data:text/html,elsewhere")
+    page.go_back()
+    expect(page.locator("#search")).to_have_value("layer/11")
+    expect(page.locator("#tensor-table tbody tr:visible")).to_have_count(11)
+
+
+def test_print_has_nine_points_and_headings_on_every_page(drifted, opened):
+    page = opened(viewport={"width": 700, "height": 1000})
+    page.emulate_media(media="print")
+    assert (
+        page.locator("#tensor-table td").first.evaluate("(x) => getComputedStyle(x).fontSize")
+        == "12px"
+    )
+    sheets = [x.extract_text() for x in PdfReader(io.BytesIO(page.pdf())).pages]
+    long = [text for text in sheets if text.count("RELU") > 10]
+    assert len(long) > 1 and all(re.search(r"op\s+type", text) for text in long)
+
+
+@pytest.mark.thorough
+def test_a_step_that_was_kept_at_a_loss_says_why(cnn, calib, opened):
+    account = calispan.quantize(calib, cnn, "q.tflite", method="minmax")._account
+    steps = [
+        {"step": x, "gain_db": y, "kept": True} for x, y in (("selection", -0.6), ("rounding", 3))
+    ]
+    Path("report.html").write_bytes(model_page(replace(account, steps=steps), Path().absolute()))
+    page = opened()
+    assert (
+        "Selection was kept since later steps" in page.locator("[data-charts=steps]").inner_text()
+    )
+    ((kept, lost),) = page.evaluate(PLOTS, "[data-charts=steps]")
+    assert (kept["x"], lost["x"]) == ([None, 3], [-0.6, None]) and kept["marker"] != lost["marker"]
+
+
+@pytest.mark.thorough
+def test_wide_channels_and_a_refused_model_on_a_phone(opened):
+    samples = random_samples(40, (1, 3, 8, 8))
+    wide = random_samples(40, (4, 64)) * np.where(np.arange(64) == 5, 99, 1).astype("f4")
+    calispan.report(calispan.record(wide, per_channel=True), None, "report.html")
+    page = opened(**PHONE)
+    page.locator("#channel-table tbody button").first.click()
+    expect(page.locator("#chosen h3").last).to_contain_text("Channels of")
+    assert page.evaluate(OVERFLOW) == 0
+
+    model = models.onnx_cnn(Path("m.onnx"))
+    ruined = onnx.load(model)
+    ruined.graph.node[2].op_type = "Neg"
+    onnx.save(ruined, "ruined.onnx")
+    assert calispan.compare(samples, model, "ruined.onnx", report="refused.html").shortfalls
+    page = opened("refused.html", **PHONE)
+    assert page.locator(".finding.problem a").first.inner_text() == "The model is ruined."
+    assert page.evaluate(OVERFLOW) == 0

@@ -12,7 +12,7 @@ import pytest
 
 import calispan
 from tests.deployed import infer
-from tests.helpers import make_runs, random_samples, refused, write_dataset
+from tests.helpers import commands_in, make_runs, random_samples, refused, write_dataset
 from tests.pipeline.report.conftest import MARKUP, TEX
 
 
@@ -105,7 +105,7 @@ def test_a_poor_models_command_keeps_the_flags_for_its_hardware(cnn, calib, cli)
     flags = ["--integer-only", "--io", "uint8"]
     spoilt = ["--method", "minmax", "--set", "input_0=0,0.001", "--no-repair"]
     cli("quantize", calib, "--model", cnn, *flags, *spoilt, "-o", "q.tflite", "--report", "q.html")
-    assert f"{' '.join(flags)} --min-sqnr" in Path("q.html").read_text()
+    assert f"{' '.join(flags)} --min-sqnr" in commands_in("q.html")[0]
 
 
 @pytest.mark.thorough
@@ -131,5 +131,6 @@ def test_every_plot_of_a_diagnosis_is_a_figure(runs):
     found = calispan.diagnose(runs, against=runs.select(runs=slice(50, None)))
     plots = found.plot_outliers(), found.plot_depth(), found.plot_convergence(), found.plot_drift()
     assert all(plot._repr_png_().startswith(b"\x89PNG") for plot in plots)
-    _, odd = found.plot_extremes("op_0").axes[0].collections
+    _, odd, other = found.plot_extremes("op_0").axes[0].collections
+    assert other.get_offsets()[:, 0].min() == 50
     assert odd.get_offsets().tolist() == [[42, runs.minima[42, 1]], [42, runs.maxima[42, 1]]]

@@ -11,7 +11,7 @@ import pytest
 import calispan
 from calispan.pipeline.report.model_findings import findings
 from tests.deployed import infer, sqnr
-from tests.helpers import random_samples
+from tests.helpers import commands_in, random_samples
 
 
 @pytest.fixture
@@ -30,7 +30,7 @@ def test_the_reports_command_gains_what_it_promises(deep, run, cli, samples):
     output, _ = run(deep, "--report", "q.html", "--no-repair")
     page, unseen = html.unescape(Path("q.html").read_text()), random_samples(200, (1, 16), seed=1)
     promised = float(re.search(r"the model gained ([\d.]+) dB", page)[1])
-    words = shlex.split(re.search(r"calispan (quantize [^<]*--keep-float[^<]*)<", page)[1])
+    words = shlex.split(next(x for x in commands_in("q.html") if "--keep-float" in x))[1:]
     assert "l2" in words and promised > 6
     cli(*words[:-2], "--no-repair", *words[-2:])
     for data, share in ((samples, 0.8), (unseen, 0.5)):
