@@ -30,9 +30,9 @@ class Probes(NamedTuple):
     reduce: bool = False
     """Whether each of the subgraph's columns is also reduced, inside the graph."""
     suspects: frozenset[int] = frozenset()
-    """The exposed columns that have been seen to hold values that are not tame."""
+    """The columns that have been seen to hold values that are not tame. They can be read too."""
     shaped: bool = True
-    """If not, exposed values may come in any order, which can be faster."""
+    """If not, the columns that the session's `repeats` derive from others are not exposed."""
     subgraph: int | None = None
     """The one to run by itself, instead of the model's entry point."""
     calls: bool = False

@@ -19,6 +19,15 @@ class Repeats(NamedTuple):
     """For each column that only rearranges another, that one."""
     steady: frozenset[int] = frozenset()
     """The columns that are the same in every run."""
+    rectified: Mapping[int, int] = {}
+    """For a column that is another with its negative values set to zero, that one.
+
+    That one is tame, and is not itself derived. No two columns have the same.
+    """
+
+    @property
+    def derived(self) -> frozenset[int]:
+        return frozenset([*self.twins, *self.rectified])
 
 
 class Observation(NamedTuple):
@@ -67,6 +76,7 @@ class Statistic(Protocol):
     """A frozen result for some runs. Its bytes must not depend on how they were grouped."""
 
     needs_shapes: ClassVar[bool]
+    """If not, it is not shown the columns that `Repeats` derives from others."""
     is_large: ClassVar[bool]
     """Whether a job should hold as few partial results as it can."""
 

@@ -106,8 +106,6 @@ class _SubgraphProbe:
             suspects = self._probes.suspects.union(
                 self._columns if self._rebuilds > _MAX_REBUILDS else columns
             )
-            probes = self._probes._replace(
-                exposed=self._probes.exposed | suspects, suspects=suspects
-            )
+            probes = self._probes._replace(suspects=suspects)
             self._exact, self._probes = open_session(self._loaded, probes), probes
         return self._exact

@@ -10,13 +10,14 @@ import numpy as np
 
 from calispan.tasks.core.minmax import FLT_MAX
 from calispan.tasks.statistics.fixed_point import BITS, DIGITS, LOWEST_TOP
-from calispan.tasks.support.compiling import compiled, for_finite_values, inlined
+from calispan.tasks.support.compiling import compiled, for_finite_values, inlined, prefetch
 
 _BASE = 2.0**BITS
 _SCALES = _BASE ** -np.arange(LOWEST_TOP, 1.0 - LOWEST_TOP)
 _SPLITTER = 2.0**29 + 1  # Leaves the upper 24 bits of a float64, by Veltkamp's method.
 # A processor adds many values at once only in loops of about this length.
 _FEWEST_LANES = 128
+_BLOCK, _LINE, _AHEAD = 512, 16, 1024  # In values.
 _COUNT, _ORIGIN, _SUM, _SQUARES = range(4)
 
 
@@ -85,13 +86,23 @@ def _sum_runs(values: Any, inner: int, sums: Any, ends: Any) -> None:
         channel, start = run % sums.shape[1], np.uint64(run * inner)
         low, high = _in_order(keys[0, channel]), _in_order(keys[1, channel])
         origin, total, squares = sums[_ORIGIN, channel], 0.0, 0.0
-        for place in range(np.uint64(inner)):
-            distance, key = values[start + place] - origin, _in_order(bits[start + place])
-            total, squares = total + distance, squares + distance * distance
-            low, high = min(low, key), max(high, key)
+        for first in range(start, start + np.uint64(inner), np.uint64(_BLOCK)):
+            length = min(np.uint64(_BLOCK), start + np.uint64(inner) - first)
+            _ask_ahead(values, first, length)
+            for place in range(length):
+                distance, key = values[first + place] - origin, _in_order(bits[first + place])
+                total, squares = total + distance, squares + distance * distance
+                low, high = min(low, key), max(high, key)
         sums[_SUM, channel] += total
         sums[_SQUARES, channel] += squares
         keys[0, channel], keys[1, channel] = _in_order(low), _in_order(high)
+
+
+@inlined
+def _ask_ahead(values: Any, start: Any, length: Any) -> None:
+    """In a loop of its own, since the compiler uses no vectors in a loop that prefetches."""
+    for at in range(start, start + length, np.uint64(_LINE)):
+        prefetch(values, at + np.uint64(_AHEAD))
 
 
 @inlined
@@ -112,6 +123,7 @@ def _sum_rows(values: Any, sums: Any, ends: Any) -> None:
             origins[np.uint64(first) + channel] = sums[_ORIGIN, channel]
     whole, step = len(values) - len(values) % (4 * width), np.uint64(width)
     for start in range(np.uint64(0), np.uint64(whole), np.uint64(4 * width)):
+        _ask_ahead(values, start, np.uint64(4 * width))
         for lane in range(step):
             at, origin = start + lane, origins[lane]
             a, b, c, d = (

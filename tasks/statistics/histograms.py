@@ -107,28 +107,41 @@ class Histograms:
 
 
 class _Collector:
+    """Each column has a second row of counters, for a ReLU's input. That gives both histograms."""
+
     def __init__(self, tensors: int) -> None:
         from calispan.tasks.statistics.counting import Counter  # Numba is slow to import.
 
-        self._counter, self._reader = Counter(tensors), Reader(tensors)
+        self._counter, self._reader = Counter(2 * tensors), Reader(tensors)
         self.reads = range(tensors)
         self._twins: dict[int, int] = {}
+        self._sources = np.arange(tensors)
 
     def add(self, observation: Observation) -> None:
-        twins = observation.repeats.twins
-        self._twins |= twins
+        repeats = observation.repeats
+        self._twins |= repeats.twins
+        derived, rows = repeats.derived, {}
+        for column, source in repeats.rectified.items():
+            self._sources[column], rows[source] = source, len(self.reads) + column
         for column in self._reader.columns(observation):
-            for sample in range(0 if column in twins else observation.samples):
-                self._counter.add(column, observation.values(sample, column))
+            for sample in range(0 if column in derived else observation.samples):
+                self._counter.add(rows.get(column, column), observation.values(sample, column))
 
     def drain(self) -> Histograms:
-        once, times = (
-            Histograms.merged([Histograms(*x) for x in self._counter.drain()]),
-            self._reader.drain(),
-        )
+        parts = [part for each in self._counter.drain() for part in self._unshared(*each)]
+        once, times = Histograms.merged(parts), self._reader.drain()
         counted = Histograms(once.cells, once.counts * times[once.cells // BINS])
         columns = [self._twins.get(column, column) for column in range(len(times))]
         return counted.of_tensors(columns) if self._twins else counted
+
+    def _unshared(self, cells: NDArray[np.int64], counts: NDArray[np.int64]) -> list[Histograms]:
+        own = np.searchsorted(cells, len(self.reads) * BINS)
+        columns, bins = np.divmod(cells[own:] - len(self.reads) * BINS, BINS)
+        return [
+            Histograms(cells[:own], counts[:own]),
+            Histograms(self._sources[columns] * BINS + bins, counts[own:]),
+            Histograms(columns * BINS + np.where(bins < BINS // 2, bins, 0), counts[own:]),
+        ]
 
 
 STATISTIC: type[Statistic] = Histograms

@@ -5,6 +5,8 @@ from functools import partial
 from typing import Any
 
 import numba
+from llvmlite import ir
+from numba.extending import intrinsic
 
 
 def compiled(function: Callable[..., Any], **options: Any) -> Any:
@@ -21,3 +23,22 @@ Numba compiles `**` once for all loops, with the flags of the first to use it. S
 see a NaN multiplies instead.
 """
 inlined = partial(compiled, inline="always")
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def prefetch(typing: Any, array: Any, index: Any) -> Any:
+    """Ask for this entry's cache line. An index past the end does no harm.
+
+    A loop that does much with each value otherwise waits for memory at every page.
+    """
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        start = context.make_array(array)(context, builder, arguments[0]).data
+        pointer, number = ir.IntType(8).as_pointer(), ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [pointer, number, number, number])
+        address = builder.bitcast(builder.gep(start, [arguments[1]]), pointer)
+        to_read, into_level_2, as_data = number(0), number(2), number(1)
+        function = builder.module.declare_intrinsic("llvm.prefetch", [pointer], kind)
+        builder.call(function, [address, to_read, into_level_2, as_data])
+
+    return numba.types.void(array, index), emit

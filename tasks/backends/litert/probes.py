@@ -12,7 +12,7 @@ from ai_edge_litert import schema_py_generated as schema
 
 from calispan.tasks.backends.litert.editor import GraphEditor
 from calispan.tasks.backends.litert.flatbuffer import Op, Type, constant_value, opcode
-from calispan.tasks.backends.reductions import ReductionPlan, Step, is_tame
+from calispan.tasks.backends.reductions import RELU, ReductionPlan, Step, is_tame
 
 _REARRANGING = {Op.RESHAPE, Op.TRANSPOSE, Op.SQUEEZE, Op.EXPAND_DIMS}
 _STAYING_TAME = {
@@ -78,7 +78,14 @@ def _step(tree: Any, operator: Any) -> Step:
         x is None or (x.dtype.kind == "f" and is_tame(x)) for x in values.values()
     ):
         return Step()
-    return Step(inputs, True, monotonic=(np.maximum, 0) if code == Op.RELU else None)
+    if code == Op.CONCATENATION:  # Any activation has been split off.
+        return Step(inputs, True, joins=len(inputs) == len(values))
+    if (
+        code == Op.PAD
+        and (amounts := constant_value(tree, tensors[operator.inputs[1]])) is not None
+    ):
+        return Step(inputs, True, pads=bool(amounts.any() and amounts.min() >= 0))
+    return Step(inputs, True, monotonic=RELU if code == Op.RELU else None)
 
 
 class _Prober:

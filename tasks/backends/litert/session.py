@@ -56,10 +56,8 @@ class LiteRtSession:
         self._resets_variables = has_variables and not streams
         self._restarts = bool(codes & _HIDDEN_STATE) and not streams
         make_runnable(tree, keep_integers=probes.as_stored)
-        if probes.exposed:
+        if probes.exposed or probes.suspects:
             repair_special_values(tree)
-        self._exposed = {column: indices[column] for column in probes.exposed}
-        expose(tree, {*self._exposed.values(), *(x for *_, given in self._calls for x in given)})
         self.repeats = Repeats()
         if probes.reduce:
             suspects = {indices[column] for column in probes.suspects}
@@ -70,6 +68,9 @@ class LiteRtSession:
             self._wild_weights = {
                 c: x.copy() for c, x in arrays if x is not None and not is_tame(x)
             }
+        shown = probes.exposed if probes.shaped else probes.exposed - self.repeats.derived
+        self._exposed = {column: indices[column] for column in shown | probes.suspects}
+        expose(tree, {*self._exposed.values(), *(x for *_, given in self._calls for x in given)})
         GraphEditor(tree).drop_unused_buffers()
         plain = OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
         self._kernels = plain if probes.plain_kernels else OpResolverType.AUTO

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from onnx import TensorProto, helper, numpy_helper
 
 from calispan.tasks.backends.onnx.skeleton import own_extent
-from calispan.tasks.backends.reductions import ReductionPlan, Step, is_tame
+from calispan.tasks.backends.reductions import RELU, ReductionPlan, Step, is_tame
 
 PACKED = "calispan/"
 """The output that holds the results, and the start of every name that is added."""
@@ -26,9 +26,8 @@ def insert_reductions(
     content: bytes,
     tensors: Sequence[tuple[str, str]],
     suspects: Collection[str],
-    flattened: Collection[str],
 ) -> tuple[ReductionPlan, dict[str, str]]:
-    """`tensors` are names with types. Also gives a flat float32 copy of each of `flattened`.
+    """`tensors` are names with types. Also gives a flat float32 copy of each suspect.
 
     Exposing that one leaves the model's own tensors with the same kernels, and so the same bits.
     """
@@ -37,7 +36,7 @@ def insert_reductions(
     if not any(entry.domain in ("", "ai.onnx") for entry in proto.opset_import):
         proto.opset_import.append(helper.make_opsetid("", 13))
     reduced, guarded = set(plan.reduced), set(plan.guarded)
-    wanted = reduced | {plan.twins.get(name, name) for name in flattened}
+    wanted = reduced | {plan.twins.get(name, name) for name in suspects}
     flat: dict[Hashable, str] = {}
     shape = helper.make_tensor("", TensorProto.INT64, [1], [-1])
     nodes = [helper.make_node("Constant", [], [f"{PACKED}shape"], value=shape)]
@@ -63,7 +62,7 @@ def insert_reductions(
     nodes.append(helper.make_node("Concat", scalars, [PACKED], axis=0))
     del graph.node[:]
     graph.node.extend(nodes)
-    return plan, {name: flat[plan.twins.get(name, name)] for name in flattened}
+    return plan, {name: flat[plan.twins.get(name, name)] for name in suspects}
 
 
 def _steps(graph: Any, content: bytes, dtypes: Mapping[str, str]) -> dict[Hashable, Step]:
@@ -95,7 +94,9 @@ def _step(node: Any, stored: Mapping[str, Any], content: bytes, dtypes: Mapping[
     only = weights[0] if len(weights) == len(inputs) == 1 else None
     number = only.item() if only is not None and only.size == 1 else None
     if op == "Relu":
-        return Step(inputs, True, monotonic=(np.maximum, 0))
+        return Step(inputs, True, monotonic=RELU)
+    if op == "Concat" and not weights:
+        return Step(inputs, True, joins=True)
     if number and op in _WITH_A_NUMBER and (names[0] == inputs[0] or op in ("Add", "Mul")):
         return Step(inputs, True, monotonic=(_WITH_A_NUMBER[op], number))
     return Step(

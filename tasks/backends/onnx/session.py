@@ -73,10 +73,11 @@ class _RunningCopy:
         if probes.reduce:
             dtypes = [(names[column], tensor.dtype) for column, tensor in tensors.items()]
             suspects = {names[column] for column in probes.suspects}
-            flattened = set() if probes.shaped else set(self.exposed.values())
-            self.plan, flat = insert_reductions(proto, loaded.content, dtypes, suspects, flattened)
-            self.exposed = {column: flat.get(name, name) for column, name in self.exposed.items()}
+            self.plan, flat = insert_reductions(proto, loaded.content, dtypes, suspects)
             self.repeats = self.plan.repeats(names)
+            shown = probes.exposed if probes.shaped else probes.exposed - self.repeats.derived
+            self.exposed = {column: flat[names[column]] for column in probes.suspects}
+            self.exposed |= {column: names[column] for column in shown}
             constants = {x.output[0]: x for x in proto.graph.node if x.op_type == "Constant"}
             stored = ((x, constants[names[x]].attribute[0].t) for x in self.repeats.steady)
             arrays = ((column, numpy_helper.to_array(tensor)) for column, tensor in stored)

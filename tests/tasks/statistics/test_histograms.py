@@ -127,7 +127,7 @@ def test_methods_that_need_histograms_say_how_to_get_them(calib, cli):
     assert "record --exclude" in cli(*excluding, status=1).err
 
 
-def test_counts_move_to_64_bits_before_a_lane_could_overflow(monkeypatch):
+def test_counts_move_to_64_bits_before_a_counter_could_overflow(monkeypatch):
     monkeypatch.setattr(counting, "_MOST_PENDING", 100)
     counter = Counter(2)
     for _ in range(50):
@@ -135,3 +135,14 @@ def test_counts_move_to_64_bits_before_a_lane_could_overflow(monkeypatch):
         assert counter._tables.sum() <= 100
     assert drained(counter).of(1)[1].tolist() == [2000]
     assert drained(counter).cells.size == 0
+
+
+@pytest.mark.parametrize("common", [0.0, -0.0, 6.0, -FLT_MAX, np.nan, np.inf])
+@pytest.mark.parametrize("size", [255, 256, 1500])
+def test_a_value_that_fills_half_of_a_tensor_counts_like_any_other(common, size):
+    random = np.random.default_rng(size)
+    values = random.normal(size=size).astype(np.float32)
+    values[random.random(size) < 0.6] = common
+    kept = values[np.isfinite(values) & (values != -FLT_MAX)] + np.float32(0)
+    bins, counts = np.unique(kept.view("u4") >> 16, return_counts=True)
+    np.testing.assert_array_equal(counted(values, values).of(0), [bins, 2 * counts])
