@@ -99,7 +99,7 @@ parallel_options = combine(
     click.option(
         "--scheduler",
         metavar="NAME",
-        help="sync, threads, processes or tcp://HOST:PORT.  [default: by the job]",
+        help="sync, threads, processes, tcp://HOST:PORT or tls://HOST:PORT.  [default: by the job]",
     ),
 )
 statistic_options = combine(

@@ -1,6 +1,7 @@
 """A whole calibration of a small clothes classifier that ships with the package."""
 
 import hashlib
+import io
 import json
 from collections.abc import Mapping
 from contextlib import suppress
@@ -9,6 +10,8 @@ from importlib.resources import files
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
 
 from calispan.pipeline.jobs.record import record
 from calispan.pipeline.jobs.report import report
@@ -34,6 +37,7 @@ from calispan.tasks.support.python_terms import public
 _MODEL, _DATASET, _LABELS, _REPORT = "fashion.tflite", "calib.h5", "labels.txt", "report.html"
 _WRITTEN = ".calispan-demo.json"
 _RESULTS = ("minmax.bin", "minmax.h5", "minmax.zarr")
+_PHOTOS, _PHOTO_COUNT = "photos", 64
 
 
 @public
@@ -61,6 +65,7 @@ def demo(folder: PathArg = "calispan-demo", *, progress: bool = False) -> Runs:
     publish_one(checked_output(folder / _LABELS, True, []), lambda path: path.write_bytes(labels))
     publish_one(checked_output(folder / _DATASET, True, []), partial(one_hdf5.write, samples))
     note(_MODEL, _LABELS, _DATASET)
+    _write_photos(folder / _PHOTOS, bundled["images"][:_PHOTO_COUNT])
     results = [folder / name for name in _RESULTS]
     runs = record(
         folder / _DATASET,
@@ -74,6 +79,17 @@ def demo(folder: PathArg = "calispan-demo", *, progress: bool = False) -> Runs:
     report(runs, folder / _MODEL, folder / _REPORT, overwrite=True)
     note(_REPORT)
     return runs
+
+
+def _write_photos(folder: Path, images: NDArray[np.uint8]) -> None:
+    """For the manual's examples. Whatever has that name already may be the user's own."""
+    with file_errors(folder, "write"):
+        if is_folder(folder) or is_file(folder):
+            return
+        make_folder(folder)
+        for number, pixels in enumerate(images):
+            Image.fromarray(pixels).save(file := io.BytesIO(), "png")
+            write_whole(folder / f"{number}.png", file.getvalue())
 
 
 def _claim(folder: Path, bundled: Mapping[str, bytes]) -> dict[str, str]:

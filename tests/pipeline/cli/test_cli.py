@@ -45,8 +45,10 @@ def test_json_stays_valid_and_names_stay_text(cli):
 
 @pytest.mark.thorough
 def test_demo_runs_twice_and_spares_other_files(cli, calib):
-    for _ in range(2):
-        assert "probabilities" in cli("demo", "d").out
+    cli("demo", "d")
+    Path("d/photos/0.png").write_text("mine")
+    assert "probabilities" in cli("demo", "d").out
+    assert Path("d/photos/0.png").read_text() == "mine" and len(snapshot("d/photos")) == 64
     assert {"calib.h5", "fashion.tflite", "minmax.bin", "minmax.h5"} <= set(snapshot("d"))
     runs = calispan.read_runs("d/minmax.h5", "d/fashion.tflite")
     assert len(runs) == 400

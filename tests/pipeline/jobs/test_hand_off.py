@@ -28,7 +28,7 @@ def follow_the_manual(model, samples, cli, ready=True, changes=()):
         assert old in code
         code = code.replace(old, new)
     exec(code, {})
-    return infer(model, samples), infer(model.with_stem("int8"), samples)
+    return infer(model, samples), infer(model.with_stem("handed"), samples)
 
 
 def float16_convolution(bias_too):
