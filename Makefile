@@ -29,8 +29,12 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	PYTHONPATH=src $(BIN)/lint-imports
 
-bench: $(VENV)/.bench
-	for part in limit speed scale large_stores overheads cluster quantize_costs; do $(BIN)/python -m benchmarks.$$part || exit; done
+bench: $(VENV)/.bench-quality
+	$(BIN)/python -m benchmarks.limit --rounds 3
+	$(BIN)/python -m benchmarks.breakdown
+	$(BIN)/python -m benchmarks.quality --seeds 0 --tools calispan nncf
+	$(BIN)/python -m benchmarks.speed --rounds 1
+	for part in large_stores overheads cluster scale; do $(BIN)/python -m benchmarks.$$part || exit; done
 
 bench-quality: $(VENV)/.bench-quality
 	$(BIN)/python -m benchmarks.quality $(ARGS)
@@ -44,10 +48,6 @@ $(VENV)/.plain: pyproject.toml | $(BIN)/pip
 
 $(VENV)/.dev: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable '.[dev]'
-	touch $@
-
-$(VENV)/.bench: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable '.[bench]'
 	touch $@
 
 $(VENV)/.bench-quality: pyproject.toml | $(BIN)/pip
