@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from calispan.pipeline.blockwise.cut_model import CutModel
 from calispan.pipeline.blockwise.packing import Packing
@@ -164,16 +165,18 @@ class _Job:
                 "--block-size."
             )
         size = min(most, largest) if most else least + (largest - least) // 3
+        self._check_room(kept.folder, size)
+
+    def _check_room(self, store: Path, size: int) -> None:
+        """For a model of that size. What `store` holds already counts as done."""
         streams = max(
             _STREAMS_ON_DISK * len(self.calibration.dataset),
             _SURVEYED_STREAMS_ON_DISK * len(self._surveyed.dataset),
         )
-        widest = 4 * max(x.shape[1] for x in cut.matrices) * self._size.tokens
+        widest = 4 * max(x.shape[1] for x in self.cut.matrices) * self._size.tokens
         work = size + streams * self._size.nbytes + widest * len(self.calibration.dataset)
-        work -= saved_bytes(kept.folder)
-        check_room(
-            [(kept.folder, work), (self.place.scratch, size), (self.request.output.parent, size)]
-        )
+        work -= saved_bytes(store)
+        check_room([(store, work), (self.place.scratch, size), (self.request.output.parent, size)])
 
     def options(self) -> dict[str, precision.Option]:
         """The matrices that can have more bits than they get at first."""
@@ -194,7 +197,9 @@ class _Job:
     def attempt(self, raised: Collection[str]) -> Attempt:
         cut, scratch, formats = self.cut, self.place.scratch, self.cut.formats(raised)
         size = max(1, min(round(_TOKENS_IN_A_CHUNK / self._size.tokens), _MOST_IN_A_CHUNK))
-        rounded = round_blocks(self._walk("blocks", self.calibration, size, formats), formats)
+        walk = self._walk("blocks", self.calibration, size, formats)
+        self._check_room(walk.folder, cut.size(formats))  # The store keeps every attempt.
+        rounded = round_blocks(walk, formats)
         with file_errors(scratch, "write"):
             content = cut.packer.packed(cut.files, rounded, scratch, cut.packing.rounds_inputs)
         release_memory()

@@ -7,7 +7,7 @@ import numpy as np
 
 from calispan.pipeline.blockwise.walk import Walk
 from calispan.tasks.backends.protocol import Rounded
-from calispan.tasks.blockwise.grams import solved
+from calispan.tasks.blockwise.grams import Learnt, solved
 from calispan.tasks.core.statistic import Arrays
 from calispan.tasks.graph.blocks import Block, Stage
 from calispan.tasks.graph.matrices import Matrix
@@ -45,11 +45,15 @@ def _round_block(
 ) -> Arrays:
     block, halfway = walk.model.blocks[number], tuple[str, ...]()
     weights = {} if earlier is None else _decoded(block, earlier)
-    for stage in block.stages if earlier is None else ():
+    for stage in block.stages:
         # The last stage needs most of the float block anyway, so it runs all of it.
         finishes = stage is block.stages[-1] and bool(stage.aim)
         own = ends if finishes else ends._replace(after=None)
-        weights |= _round_stage(walk, formats, block, stage, _stand_ins(weights, formats), own)
+        if earlier is None:
+            learnt = _learn(walk, block, stage, _stand_ins(weights, formats), own)
+            weights |= _round_stage(walk, formats, block, stage, learnt)
+        elif own.after:  # By the same way as at first, since other kernels would give other bits.
+            _learn(walk, block, stage, _stand_ins(weights, formats), own)
         halfway = (stage.source,) * finishes
     if ends.after:
         later = block._replace(entering=(*block.entering, *halfway))
@@ -62,24 +66,30 @@ def _round_block(
     }
 
 
+def _learn(
+    walk: Walk, block: Block, stage: Stage, stand_ins: Mapping[str, StandIn], ends: Boundaries
+) -> Learnt | None:
+    model, (matrices, source, aim) = walk.model, stage
+    if not source:
+        return None
+    rows, columns = matrices[0].shape
+    watch = Watch(source, columns, aim, columns if aim == source else rows, model.mask)
+    quantized = model.runnable(block, list(filter(None, (source, aim))), stand_ins)
+    exact = model.runnable(block, [aim, *(ends.leaving if ends.after else ())], {}) if aim else None
+    work, enough = (
+        partial(chunk_grams, exact, quantized, watch, ends),
+        _TOKENS_FOR_AN_INPUT * columns,
+    )
+    step = 1 if ends.after else int(walk.tokens / enough)
+    # A layer may see far fewer tokens than the model does, as one after pooling does.
+    quickly = step > 1 and walk.over_chunks(work, partial(solved, fewest=enough // 3), step)
+    return quickly or walk.over_chunks(work, solved)
+
+
 def _round_stage(
-    walk: Walk,
-    formats: Formats,
-    block: Block,
-    stage: Stage,
-    stand_ins: Mapping[str, StandIn],
-    ends: Boundaries,
+    walk: Walk, formats: Formats, block: Block, stage: Stage, learnt: Learnt | None
 ) -> dict[Matrix, PackedWeight]:
     model, (matrices, source, aim) = walk.model, stage
-    (rows, columns), learnt = matrices[0].shape, None
-    if source:
-        watch = Watch(source, columns, aim, columns if aim == source else rows, model.mask)
-        quantized = model.runnable(block, list(filter(None, (source, aim))), stand_ins)
-        exact = (
-            model.runnable(block, [aim, *(ends.leaving if ends.after else ())], {}) if aim else None
-        )
-        step = 1 if ends.after else max(1, int(walk.tokens / (_TOKENS_FOR_AN_INPUT * columns)))
-        learnt = walk.over_chunks(partial(chunk_grams, exact, quantized, watch, ends), solved, step)
     known, predictor = learnt or (None, None)
     predictor, shifts = (predictor, None) if aim == source else (None, predictor)
     pieces = [

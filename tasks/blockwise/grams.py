@@ -31,6 +31,10 @@ class Compensation(NamedTuple):
     """For each input, what an error in its weights costs once the others have made up for it."""
 
 
+Learnt = tuple[Compensation, Floats | None]
+"""With what predicts D from Y."""
+
+
 class Tokens(NamedTuple):
     """One sample's rows."""
 
@@ -42,13 +46,20 @@ class Tokens(NamedTuple):
 def weighed(
     given: NDArray[Any], aim: tuple[NDArray[Any], NDArray[Any]] | None, mask: NDArray[Any] | None
 ) -> Tokens:
-    """`given` has a row for each token. `aim` is a tensor in the float model and in the other."""
-    arrays = [np.asarray(x, np.float32).reshape(len(given), -1) for x in (given, *(aim or ()))]
-    if mask is not None and mask.size == len(given) and not mask.all():
-        arrays = [x[mask.ravel() != 0] for x in arrays]
+    """Each array has a row for each token. `aim` is a tensor in the float model and in the other.
+
+    Padding is left out, and so is any token whose power is not finite.
+    """
+    arrays = [np.asarray(x, np.float32) for x in (given, *(aim or ()))]
+    with np.errstate(all="ignore"):
+        squares = np.array([np.einsum("ij,ij->i", x, x) for x in arrays])
+    real = np.isfinite(squares).all(axis=0)
+    if mask is not None and mask.size == len(given):
+        real &= mask.ravel() != 0
+    if not real.all():
+        arrays, squares = [x[real] for x in arrays], squares[:, real]
     weights = np.ones((len(arrays[0]), 1), np.float32)
-    for values in arrays[:2] if len(weights) else ():
-        powers = np.einsum("ij,ij->i", values, values)[:, np.newaxis]
+    for powers in squares[:2, :, np.newaxis] if len(weights) else ():
         most = _MOST_POWER * np.sort(powers, axis=0)[(len(powers) - 1) // 2, 0]
         weights = np.minimum(weights, np.sqrt(most / np.maximum(powers, most)) if most else 1)
     return Tokens(arrays[0], arrays[1] - arrays[2] if aim else None, weights)
@@ -75,11 +86,11 @@ def summed(parts: Iterable[Arrays]) -> Arrays:
     return {name: sum((x[name] for x in others), values) for name, values in first.items()}
 
 
-def solved(parts: Iterable[Arrays]) -> tuple[Compensation, Floats | None] | None:
-    """Also what predicts D from Y. None if the inputs are all zero, or not finite."""
+def solved(parts: Iterable[Arrays], fewest: int = 0) -> Learnt | None:
+    """None if the inputs are all zero, or if there are under `fewest` tokens."""
     found = summed(parts)
     gram, powers = found["gram"], found["gram"].diagonal()
-    if not 0 < powers.mean() < np.inf:
+    if not 0 < powers.mean() < np.inf or found["tokens"] < fewest:
         return None
     order = np.argsort(powers, kind="stable")
     # It is symmetric, so this is the same matrix in the order that LAPACK works on in place.

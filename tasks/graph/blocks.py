@@ -44,7 +44,7 @@ class Block(NamedTuple):
 def worth_rounding(flow: Dataflow, matrices: Sequence[Matrix]) -> list[Matrix]:
     """Without the tables that are no embeddings, such as those of rotary positions.
 
-    An embedding leads to a product before any other product does.
+    An embedding leads to a product before any other product does, or else joins a later signal.
     """
     products = {x.name for own in matrices for x in own.readers if x.kind is Kind.PRODUCT}
     later: set[str] = set()
@@ -54,9 +54,20 @@ def worth_rounding(flow: Dataflow, matrices: Sequence[Matrix]) -> list[Matrix]:
             firsts.append(operator.name)
         if operator.name in products or not later.isdisjoint(read):
             later.update(operator.outputs)
-    early = {operator.name for operator in flow.leading_to(firsts)}
-    kept = products | early
-    return [x for x in matrices if not products or any(y.name in kept for y in x.readers)]
+    kept = products | {operator.name for operator in flow.leading_to(firsts)}
+
+    def joins(lookup: Operator) -> bool:
+        """Whether its rows reach a product, other than as factors of another product's result."""
+        own = set(lookup.outputs)
+        for operator, read in flow.reads.items():
+            scales = operator.kind is Kind.MULTIPLY and not later.isdisjoint(set(read) - own)
+            if not (own.isdisjoint(read) or scales or operator.kind is Kind.MEASURE):
+                own.update(operator.outputs)
+        return not own.isdisjoint(products)
+
+    return [
+        x for x in matrices if not products or any(y.name in kept or joins(y) for y in x.readers)
+    ]
 
 
 def find_blocks(flow: Dataflow, matrices: Sequence[Matrix], outputs: Sequence[str]) -> list[Block]:

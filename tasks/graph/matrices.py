@@ -40,10 +40,17 @@ class Matrix:
 
 
 def find_matrices(graph: Graph) -> list[Matrix]:
-    """An exporter may store a tied table twice, so equal values count as a tie too."""
+    """An exporter may store a tied table twice, so equal values count as a tie too.
+
+    A constant that is applied along both of its axes stays in float, or it would be stored twice.
+    """
+    uses = list(_uses(graph))
+    ways = {(name, is_turned) for _, name, is_turned in uses}
     known: dict[str, Matrix] = {}
     alike: dict[bytes, list[Matrix]] = defaultdict(list)
-    for operator, name, is_turned in _uses(graph):
+    for operator, name, is_turned in uses:
+        if (name, not is_turned) in ways:
+            continue
         if name not in known:
             values = graph.constants[name].T if is_turned else graph.constants[name]
             if values.shape[0] < _FEWEST_ROWS or values.shape[1] < _FEWEST_COLUMNS:
@@ -55,8 +62,7 @@ def find_matrices(graph: Graph) -> list[Matrix]:
             known[name] = twin or Matrix(name, (len(values), values.shape[1]), bool(suits))
             known[name].stored[name] = is_turned
             others += [] if twin else [known[name]]
-        if known[name].stored[name] == is_turned:
-            known[name].readers.append(operator)
+        known[name].readers.append(operator)
     return list(dict.fromkeys(known.values()))
 
 

@@ -1,5 +1,6 @@
 """The tasks that run one block on a chunk of samples, and that round some rows of its weights."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
@@ -157,10 +158,11 @@ def chunk_grams(
     tokens = []
     for theirs, own in zip(wanted, found, strict=True):
         given, aim = own[watch.source].reshape(-1, watch.columns), None
-        if watch.aim and own[watch.aim].size == len(given) * watch.aim_columns:
-            aim = theirs[watch.aim], own[watch.aim]
-        elif watch.aim:  # The sum spreads the layer's result over more places.
-            aim = (np.zeros((len(given), watch.aim_columns), np.float32),) * 2
+        shape = len(given), watch.aim_columns
+        if watch.aim and own[watch.aim].size == theirs[watch.aim].size == math.prod(shape):
+            aim = theirs[watch.aim].reshape(shape), own[watch.aim].reshape(shape)
+        elif watch.aim:  # The sum spreads it over more places, or the models chose other rows.
+            aim = (np.zeros(shape, np.float32),) * 2
         tokens.append(weighed(given, aim, own.get(watch.mask)))
     return grams_of(tokens)
 

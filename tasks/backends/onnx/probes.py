@@ -26,8 +26,9 @@ def insert_reductions(
     content: bytes,
     tensors: Sequence[tuple[str, str]],
     suspects: Collection[str],
+    flattened: Collection[str],
 ) -> tuple[ReductionPlan, dict[str, str]]:
-    """`tensors` are names with types. Also gives a flat float32 copy of each suspect.
+    """`tensors` are names with types. Also gives a flat float32 copy of each of `flattened`.
 
     Exposing that one leaves the model's own tensors with the same kernels, and so the same bits.
     """
@@ -36,7 +37,7 @@ def insert_reductions(
     if not any(entry.domain in ("", "ai.onnx") for entry in proto.opset_import):
         proto.opset_import.append(helper.make_opsetid("", 13))
     reduced, guarded = set(plan.reduced), set(plan.guarded)
-    wanted = reduced | {plan.twins.get(name, name) for name in suspects}
+    wanted = reduced | {plan.twins.get(name, name) for name in flattened}
     flat: dict[Hashable, str] = {}
     shape = helper.make_tensor("", TensorProto.INT64, [1], [-1])
     nodes = [helper.make_node("Constant", [], [f"{PACKED}shape"], value=shape)]
@@ -62,7 +63,7 @@ def insert_reductions(
     nodes.append(helper.make_node("Concat", scalars, [PACKED], axis=0))
     del graph.node[:]
     graph.node.extend(nodes)
-    return plan, {name: flat[plan.twins.get(name, name)] for name in suspects}
+    return plan, {name: flat[plan.twins.get(name, name)] for name in flattened}
 
 
 def _steps(graph: Any, content: bytes, dtypes: Mapping[str, str]) -> dict[Hashable, Step]:

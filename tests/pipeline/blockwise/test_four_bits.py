@@ -133,7 +133,7 @@ def test_a_bar_raises_more_layers_or_refuses(unseen):
     )
     with refused("even in 8 bits, logits has a KL divergence of .*, not at most 1e-09"):
         quantized(model, "none.onnx", max_kl=1e-9)
-    assert not list(Path().glob("*none*"))
+    assert [x.name for x in Path().glob("*none*")] == [".none.onnx.blocks.zarr"]
 
 
 def test_layers_can_stay_in_float_and_kernels_can_compute_in_it():

@@ -129,3 +129,15 @@ def test_too_little_disk_is_refused_before_the_work(wanted, rounded, cli, monkey
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=10**6))
     said = cli(*COMMAND, "-o", "q.onnx", status=1).err
     assert "needs about 3." in said and "has 1.0 MB free" in said and not rounded
+
+
+@pytest.mark.parametrize("flags", [[], ["--runs", "kept.zarr"]], ids=["hidden", "kept"])
+def test_a_missed_bar_or_a_wrong_flag_loses_no_block(flags, rounded, cli):
+    write_text(count=96), onnx_decoder()
+    command = [*COMMAND, *flags, "-o", "q.onnx"]
+    said = cli(*command, "--max-size", "1MB", "--max-kl", 1e-9, status=1).err
+    assert rounded and ("kept for your next try" in said) != bool(flags)
+    cli(*command, "--max-size", "1kB", status=1)
+    rounded.clear()
+    cli(*command, "--max-size", "1MB", "--max-kl", 0.4)
+    assert not rounded and not list(Path().glob(".q.onnx*"))

@@ -9,9 +9,9 @@ from ai_edge_litert import schema_py_generated as schema
 import calispan
 from calispan.tasks.backends import open_session, with_content
 from calispan.tasks.backends.protocol import Probes
-from tests.helpers import FLT_MAX
+from tests.helpers import FLT_MAX, random_samples
 from tests.model_builder import ModelBuilder
-from tests.models import onnx_model
+from tests.models import onnx_cnn, onnx_model
 from tests.networks import Net
 
 pytestmark = pytest.mark.filterwarnings("ignore::calispan.CalispanWarning")
@@ -82,3 +82,10 @@ def test_a_pad_adds_zero_to_the_range_and_changes_no_bit_after_it(amount):
     )
     shown = calispan.record(samples, "m.tflite", per_channel=True)
     np.testing.assert_array_equal([runs.minima, runs.maxima], [shown.minima, shown.maxima])
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_histograms_change_no_bit_of_the_extremes(dtype):
+    model, samples = onnx_cnn(Path("m.onnx"), dtype), random_samples(8, (1, 3, 8, 8)).astype(dtype)
+    plain, counted = (calispan.record(samples, model, histograms=x) for x in (False, True))
+    np.testing.assert_array_equal([plain.minima, plain.maxima], [counted.minima, counted.maxima])
