@@ -44,6 +44,10 @@ class Probes(NamedTuple):
     thin: bool = False
     """Whether a fixed share of a large tensor's values may stand for them all."""
 
+    def shown(self, repeats: Repeats) -> frozenset[int]:
+        """The exposed columns that a session with these repeats must give."""
+        return self.exposed if self.shaped else self.exposed - repeats.derived
+
 
 PLAINLY = Probes()
 

@@ -68,8 +68,7 @@ class LiteRtSession:
             self._wild_weights = {
                 c: x.copy() for c, x in arrays if x is not None and not is_tame(x)
             }
-        shown = probes.exposed if probes.shaped else probes.exposed - self.repeats.derived
-        self._exposed = {column: indices[column] for column in shown | probes.suspects}
+        self._exposed = {x: indices[x] for x in probes.shown(self.repeats) | probes.suspects}
         expose(tree, {*self._exposed.values(), *(x for *_, given in self._calls for x in given)})
         GraphEditor(tree).drop_unused_buffers()
         plain = OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES

@@ -74,15 +74,17 @@ class _RunningCopy:
             dtypes = [(names[column], tensor.dtype) for column, tensor in tensors.items()]
             suspects = {names[column] for column in probes.suspects}
             # A float16 output would be rounded, where the runtime otherwise passes float32 on.
-            halves = {x for x in probes.exposed if tensors[x].dtype == "float16"}
-            copied = probes.suspects - probes.exposed | (set() if probes.shaped else halves)
+            flattenable = () if probes.shaped else probes.exposed
+            halves = {x for x in flattenable if tensors[x].dtype == "float16"}
+            copied = probes.suspects | halves
             self.plan, flat = insert_reductions(
                 proto, loaded.content, dtypes, suspects, {names[column] for column in copied}
             )
             self.repeats = self.plan.repeats(names)
-            shown = probes.exposed if probes.shaped else probes.exposed - self.repeats.derived
-            self.exposed = {column: names[column] for column in shown | probes.suspects}
-            self.exposed |= {column: flat[names[column]] for column in copied}
+            # Suspects make no more of the model's own tensors outputs, which could change kernels.
+            direct = probes.shown(self.repeats) - halves
+            self.exposed = {column: flat[names[column]] for column in copied}
+            self.exposed |= {column: names[column] for column in direct}
             constants = {x.output[0]: x for x in proto.graph.node if x.op_type == "Constant"}
             stored = ((x, constants[names[x]].attribute[0].t) for x in self.repeats.steady)
             arrays = ((column, numpy_helper.to_array(tensor)) for column, tensor in stored)

@@ -89,3 +89,17 @@ def test_histograms_change_no_bit_of_the_extremes(dtype):
     model, samples = onnx_cnn(Path("m.onnx"), dtype), random_samples(8, (1, 3, 8, 8)).astype(dtype)
     plain, counted = (calispan.record(samples, model, histograms=x) for x in (False, True))
     np.testing.assert_array_equal([plain.minima, plain.maxima], [counted.minima, counted.maxima])
+
+
+def test_a_session_with_suspects_gives_a_clean_sample_the_same_bits():
+    """ONNX Runtime fuses the transpose into the product, unless it is an output."""
+    nodes = [("Sin", ["x"], "a"), ("Transpose", ["a"], "b"), ("MatMul", ["b", "w"], "y")]
+    weights = {"w": random_samples(700, (40,))}
+    model = calispan.load_model(onnx_model(Path("m.onnx"), nodes, {"x": (700, 3)}, weights))
+    every = frozenset(range(len(model.tensors)))
+    fast = Probes(every, reduce=True, shaped=False)
+    sessions = [open_session(with_content(model), x) for x in (fast, fast._replace(suspects=every))]
+    for session in sessions:
+        session.run(random_samples(1, (700, 3)))
+    np.testing.assert_array_equal(*(session.tensor(3) for session in sessions))
+    assert "b" not in sessions[1]._copy.outputs
