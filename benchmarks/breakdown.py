@@ -23,7 +23,7 @@ _SAMPLES, _ROUNDS = 6, 15
 def recorder(loaded, name):
     kind = statistic_named(name)
     collector = kind.collector(loaded.model.tensors, lambda: read_graph(loaded))
-    probe = Probe(loaded, frozenset(collector.reads), kind.needs_shapes)
+    probe = Probe(loaded, frozenset(collector.reads), kind.reads_derived)
     return lambda tensors: probe.observe(tensors, collector.add)
 
 

@@ -24,6 +24,7 @@ from calispan.tasks.formats.zarr_store import holds_runs, is_unfinished
 from calispan.tasks.storage.durable import write_whole
 from calispan.tasks.storage.paths import (
     as_path,
+    exists,
     files_under,
     is_file,
     is_folder,
@@ -84,7 +85,7 @@ def demo(folder: PathArg = "calispan-demo", *, progress: bool = False) -> Runs:
 def _write_photos(folder: Path, images: NDArray[np.uint8]) -> None:
     """For the manual's examples. Whatever has that name already may be the user's own."""
     with file_errors(folder, "write"):
-        if is_folder(folder) or is_file(folder):
+        if exists(folder):
             return
         make_folder(folder)
         for number, pixels in enumerate(images):

@@ -156,15 +156,16 @@ def _ends(runs: Runs, column: int) -> NDArray[Any]:
 def _areas(
     label: str, colour: str, runs: Runs, column: int, bars: int, counted: bool
 ) -> list[Series]:
-    """None if the tensor has no finite value."""
+    """Empty if the tensor has no finite value."""
     ends = _ends(runs, column)
     if not len(known := ends[np.isfinite(ends)].astype(float)):
         return []
     margin = np.ptp(known) * 1e-6 or max(1, abs(known[0]))
     edges = np.linspace(known.min() - margin, known.max() + margin, bars + 1)
-    counts = np.histogram(known, bars, (edges[0], edges[-1]))[0]
     if counted and runs.histograms:
         counts = _spread(runs.histograms.distribution(column, known.min(), known.max()), edges)
+    else:
+        counts = np.histogram(known, bars, (edges[0], edges[-1]))[0]
     return [Series("area", label, colour, (edges[1:] + edges[:-1]) / 2, counts)]
 
 

@@ -31,7 +31,7 @@ class Probes(NamedTuple):
     """Whether each of the subgraph's columns is also reduced, inside the graph."""
     suspects: frozenset[int] = frozenset()
     """The columns that have been seen to hold values that are not tame. They can be read too."""
-    shaped: bool = True
+    derived: bool = True
     """If not, the columns that the session's `repeats` derive from others are not exposed."""
     subgraph: int | None = None
     """The one to run by itself, instead of the model's entry point."""
@@ -46,7 +46,7 @@ class Probes(NamedTuple):
 
     def shown(self, repeats: Repeats) -> frozenset[int]:
         """The exposed columns that a session with these repeats must give."""
-        return self.exposed if self.shaped else self.exposed - repeats.derived
+        return self.exposed if self.derived else self.exposed - repeats.derived
 
 
 PLAINLY = Probes()

@@ -75,7 +75,7 @@ class Collector(Protocol):
 class Statistic(Protocol):
     """A frozen result for some runs. Its bytes must not depend on how they were grouped."""
 
-    needs_shapes: ClassVar[bool]
+    reads_derived: ClassVar[bool]
     """If not, it is not shown the columns that `Repeats` derives from others."""
     is_large: ClassVar[bool]
     """Whether a job should hold as few partial results as it can."""

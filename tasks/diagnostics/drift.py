@@ -20,6 +20,7 @@ def measure_drift(runs: Runs, other: Runs) -> list[Row]:
     """One row per tensor, the drifted ones first. Both recordings have the same tensors."""
     rows = []
     alpha = _FALSE_ALARMS / (2 * len(runs.tensors))
+    bar = most_clipped(runs, other)
     few = min(len(runs), len(other)) < FEWEST_TO_TEST
     for columns in column_blocks(runs, other):
         ours, theirs = (spans_of(each, columns).finite() for each in (runs, other))
@@ -27,11 +28,9 @@ def measure_drift(runs: Runs, other: Runs) -> list[Row]:
         shifts, clipped = _shifts(before, after), _clipped(ours, theirs)
         narrow, wide = np.sort([before.width[1], after.width[1]], axis=0)  # The medians.
         obvious = few & (wide > _OBVIOUS_RATIO * narrow)
-        with np.errstate(all="ignore"):
-            factors = after.width[1] / before.width[1]
         offsets = (after.above[1] - after.below[1] - before.above[1] + before.below[1]) / 2
         with np.errstate(all="ignore"):
-            moves = np.abs(offsets) / narrow
+            factors, moves = after.width[1] / before.width[1], np.abs(offsets) / narrow
         ends = {
             f"{prefix}{end}": extreme.reduce(each.arrays[end][:, columns])
             for prefix, each in (("", runs), ("other_", other))
@@ -51,7 +50,7 @@ def measure_drift(runs: Runs, other: Runs) -> list[Row]:
                     "move": number(moves[i]),
                     "shift": number(shifts[i]),
                     "clipped": float(clipped[i]),
-                    "drifted": bool(moved or clipped[i] >= most_clipped(runs, other)),
+                    "drifted": bool(moved or clipped[i] >= bar),
                 }
             )
     return sorted(

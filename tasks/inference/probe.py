@@ -23,8 +23,8 @@ Sink = Callable[[Observation], None]
 class Probe:
     """Gives an observation for the entry point, and one for each run of a subgraph."""
 
-    def __init__(self, loaded: ModelFiles, reads: frozenset[int], shaped: bool) -> None:
-        self._open = partial(_SubgraphProbe, loaded, reads, shaped)
+    def __init__(self, loaded: ModelFiles, reads: frozenset[int], derived: bool) -> None:
+        self._open = partial(_SubgraphProbe, loaded, reads, derived)
         self._entry, self._is_flat = loaded.model.entry, not loaded.model.subgraphs
         self._probes = {self._entry: self._open(self._entry)}
 
@@ -59,13 +59,13 @@ class _SubgraphProbe:
     """
 
     def __init__(
-        self, loaded: ModelFiles, reads: frozenset[int], shaped: bool, subgraph: int
+        self, loaded: ModelFiles, reads: frozenset[int], derived: bool, subgraph: int
     ) -> None:
         self._loaded, self._columns = loaded, loaded.model.columns_of(subgraph)
         self.places = {column: place for place, column in enumerate(self._columns)}
         exposed = reads.intersection(self._columns)
         self._probes = Probes(
-            exposed, bool(self._columns), shaped=shaped, subgraph=subgraph, calls=True
+            exposed, bool(self._columns), derived=derived, subgraph=subgraph, calls=True
         )
         if loaded.model.streams_inside:  # A second run of a sample would move the state on twice.
             every = frozenset(self._columns)

@@ -10,14 +10,21 @@ import numpy as np
 
 from calispan.tasks.core.minmax import FLT_MAX
 from calispan.tasks.statistics.fixed_point import BITS, DIGITS, LOWEST_TOP
-from calispan.tasks.support.compiling import compiled, for_finite_values, inlined, prefetch
+from calispan.tasks.support.compiling import (
+    AHEAD,
+    LINE,
+    compiled,
+    for_finite_values,
+    inlined,
+    prefetch,
+)
 
 _BASE = 2.0**BITS
 _SCALES = _BASE ** -np.arange(LOWEST_TOP, 1.0 - LOWEST_TOP)
 _SPLITTER = 2.0**29 + 1  # Leaves the upper 24 bits of a float64, by Veltkamp's method.
 # A processor adds many values at once only in loops of about this length.
 _FEWEST_LANES = 128
-_BLOCK, _LINE, _AHEAD = 512, 16, 1024  # In values.
+_BLOCK = 512  # In values.
 _COUNT, _ORIGIN, _SUM, _SQUARES = range(4)
 
 
@@ -101,8 +108,8 @@ def _sum_runs(values: Any, inner: int, sums: Any, ends: Any) -> None:
 @inlined
 def _ask_ahead(values: Any, start: Any, length: Any) -> None:
     """In a loop of its own, since the compiler uses no vectors in a loop that prefetches."""
-    for at in range(start, start + length, np.uint64(_LINE)):
-        prefetch(values, at + np.uint64(_AHEAD))
+    for at in range(start, start + length, np.uint64(LINE)):
+        prefetch(values, at + np.uint64(AHEAD))
 
 
 @inlined

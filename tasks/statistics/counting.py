@@ -7,13 +7,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from calispan.tasks.core.minmax import as_float32
-from calispan.tasks.support.compiling import compiled, prefetch
+from calispan.tasks.support.compiling import AHEAD, LINE, compiled, prefetch
 
 Cells = tuple[NDArray[np.int64], NDArray[np.int64]]
 """Rising cells, and their counts."""
 
 _BINS, _NEGATIVE = 2**16, 2**15  # A bin is a float's top 16 bits, of which the first is its sign.
-_BLOCK, _LINE, _AHEAD = 256, 16, 1024  # In values.
+_BLOCK = 256  # In values.
 _PAIRS_TO_TRY = 32
 _MOST_PENDING = 2**32  # Counters are 32 bits wide, to keep them in the cache.
 _BINS_PER_EXPONENT, _EXPONENT_OF_ONE, _NOT_FINITE = 128, 127, 255
@@ -57,14 +57,14 @@ def _count(bits: Any, tables: Any, column: int) -> int:
     table, one, mask_bin = tables[column], np.uint32(1), _MASK_BITS >> 16
     before, common = table[mask_bin], _commonest(bits)
     places, alike = np.empty(_BLOCK, np.uint32), np.uint32(0)
-    block, line, done = np.uint64(_BLOCK), np.uint64(_LINE), len(bits) - len(bits) % _BLOCK
+    block, line, done = np.uint64(_BLOCK), np.uint64(LINE), len(bits) - len(bits) % _BLOCK
     for start in range(np.uint64(0), np.uint64(done), block):
         for i in range(block):
             place = np.uint32(bits[start + i] >> 16)
             alike = np.uint32(alike + np.uint32(place == common))
             places[i] = np.uint32(_BINS + i) if place == common else place
         for first in range(np.uint64(0), block, line):
-            prefetch(bits, start + first + np.uint64(_AHEAD))
+            prefetch(bits, start + first + np.uint64(AHEAD))
             for i in range(line):
                 table[np.uint64(places[first + i])] += one
     table[common] += alike

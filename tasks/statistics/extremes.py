@@ -24,7 +24,7 @@ _TABLES = _ENDS + _COUNTS
 class Extremes:
     tables: Arrays
 
-    needs_shapes: ClassVar[bool] = False
+    reads_derived: ClassVar[bool] = False
     is_large: ClassVar[bool] = False
 
     @classmethod

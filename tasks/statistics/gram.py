@@ -75,7 +75,7 @@ class Moments(NamedTuple):
 class Gram:
     sums: Mapping[_Key, _Sums]
 
-    needs_shapes: ClassVar[bool] = True
+    reads_derived: ClassVar[bool] = True
     is_large: ClassVar[bool] = True
 
     @property

@@ -34,7 +34,7 @@ class Histograms:
     cells: NDArray[np.int64]
     counts: NDArray[np.int64]
 
-    needs_shapes: ClassVar[bool] = False
+    reads_derived: ClassVar[bool] = False
     is_large: ClassVar[bool] = False
 
     @property

@@ -57,7 +57,7 @@ class PerChannel:
     """How many channels each tensor has. They follow one another in `figures`."""
     figures: _Figures
 
-    needs_shapes: ClassVar[bool] = True
+    reads_derived: ClassVar[bool] = True
     is_large: ClassVar[bool] = False
 
     @property

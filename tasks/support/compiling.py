@@ -24,6 +24,9 @@ see a NaN multiplies instead.
 """
 inlined = partial(compiled, inline="always")
 
+LINE, AHEAD = 16, 1024
+"""How many 32-bit values a cache line holds, and how many ahead of a loop to prefetch."""
+
 
 @intrinsic  # type: ignore[untyped-decorator]
 def prefetch(typing: Any, array: Any, index: Any) -> Any:

@@ -70,7 +70,7 @@ def _build(
     collectors = {name: kind.collector(tensors, graph) for name, kind in kinds.items()}
     if loaded:
         reads = frozenset(column for each in collectors.values() for column in each.reads)
-        probe = Probe(loaded, reads, shaped=any(kind.needs_shapes for kind in kinds.values()))
+        probe = Probe(loaded, reads, derived=any(kind.reads_derived for kind in kinds.values()))
     return _Tools(probe, collectors)
 
 

@@ -74,7 +74,7 @@ class _RunningCopy:
             dtypes = [(names[column], tensor.dtype) for column, tensor in tensors.items()]
             suspects = {names[column] for column in probes.suspects}
             # A float16 output would be rounded, where the runtime otherwise passes float32 on.
-            flattenable = () if probes.shaped else probes.exposed
+            flattenable = () if probes.derived else probes.exposed
             halves = {x for x in flattenable if tensors[x].dtype == "float16"}
             copied = probes.suspects | halves
             self.plan, flat = insert_reductions(

@@ -97,7 +97,7 @@ def test_a_session_with_suspects_gives_a_clean_sample_the_same_bits():
     weights = {"w": random_samples(700, (40,))}
     model = calispan.load_model(onnx_model(Path("m.onnx"), nodes, {"x": (700, 3)}, weights))
     every = frozenset(range(len(model.tensors)))
-    fast = Probes(every, reduce=True, shaped=False)
+    fast = Probes(every, reduce=True, derived=False)
     sessions = [open_session(with_content(model), x) for x in (fast, fast._replace(suspects=every))]
     for session in sessions:
         session.run(random_samples(1, (700, 3)))
