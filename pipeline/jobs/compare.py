@@ -30,7 +30,8 @@ from calispan.pipeline.report.model_page import model_page
 from calispan.pipeline.report.page import check_page_name
 from calispan.tasks.backends import overriding, prepare, read_graph, stored_size, with_content
 from calispan.tasks.core.goal import Goal
-from calispan.tasks.core.scores import Scores, rank_tensors
+from calispan.tasks.core.scores import Scores
+from calispan.tasks.core.tensor_ranking import rank_tensors
 from calispan.tasks.datasets import DataLike
 from calispan.tasks.datasets.dataset import Dataset, unchanged
 from calispan.tasks.datasets.variety import distinct_samples

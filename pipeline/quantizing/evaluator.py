@@ -14,7 +14,8 @@ from calispan.pipeline.measuring.scoring import scoring_job
 from calispan.pipeline.quantizing.builder import Builder
 from calispan.pipeline.quantizing.feeds import Feed
 from calispan.pipeline.quantizing.trial_log import TrialLog
-from calispan.tasks.core.scores import Scores, joined
+from calispan.tasks.core.scores import Scores
+from calispan.tasks.core.scoring import joined
 from calispan.tasks.graph import Graph
 from calispan.tasks.graph.costs import Costs
 from calispan.tasks.graph.parts import Parts

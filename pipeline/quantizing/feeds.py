@@ -13,7 +13,7 @@ from calispan.pipeline.execution.schedulers import Scheduler
 from calispan.pipeline.measuring.inputs import open_inputs
 from calispan.pipeline.measuring.scoring import ranking_job
 from calispan.tasks.backends import overriding, read_graph
-from calispan.tasks.core.scores import rank_tensors
+from calispan.tasks.core.tensor_ranking import rank_tensors
 from calispan.tasks.datasets import DataLike
 from calispan.tasks.datasets.dataset import Dataset
 from calispan.tasks.inference.sampling import sample_tensors

@@ -9,7 +9,8 @@ from calispan.pipeline.quantizing.data_check import Drafter
 from calispan.pipeline.quantizing.evaluator import RuntimeEvaluator
 from calispan.tasks.core.goal import Goal
 from calispan.tasks.core.runs import Runs, take_rows
-from calispan.tasks.core.scores import POOR_OUTPUT_DB, pooled
+from calispan.tasks.core.scores import POOR_OUTPUT_DB
+from calispan.tasks.core.scoring import pooled
 from calispan.tasks.search.draft import widened
 from calispan.tasks.search.evaluator import Trial, score_one
 from calispan.tasks.support.errors import CheckFailedError, listing, plural, warn

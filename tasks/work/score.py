@@ -14,7 +14,8 @@ from numpy.typing import NDArray
 from calispan.tasks.backends.protocol import PLAINLY, Probes
 from calispan.tasks.core.differences import difference, part_sums
 from calispan.tasks.core.divergence import token_sums
-from calispan.tasks.core.scores import Measure, Scores, measure, score, with_language
+from calispan.tasks.core.scores import Measure, Scores
+from calispan.tasks.core.scoring import measure, score, with_language
 from calispan.tasks.core.statistic import Arrays
 from calispan.tasks.datasets.dataset import Dataset
 from calispan.tasks.graph.parts import Members, Parts
